@@ -1,0 +1,1 @@
+"""Rewrite NVIDIA apex.amp training code to torch.amp."""
