@@ -1,0 +1,65 @@
+"""Groups the paths on a command line into projects."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from .roots import is_shared, project_root
+from .tree import Tree
+from .walking import reaches, walk
+
+
+def find_trees(paths: Iterable[str | os.PathLike[str]]) -> list[Tree]:
+    """One tree for each project, in a fixed order. No file is a target of two trees."""
+    given = sorted({_absolute(Path(path)) for path in paths})
+    folders = [path for path in given if path.is_dir()]
+    projects: dict[Path, list[Path]] = {}
+    for path in given:
+        folder = path if path in folders else path.parent
+        covering = next((top for top in folders if reaches(top, folder)), path)
+        root = project_root(covering)
+        if not reaches(root, folder):
+            root = project_root(path)
+        projects.setdefault(root, []).append(path)
+    claimed: set[Path] = set()
+    return [_build_tree(root, targets, claimed) for root, targets in sorted(projects.items())]
+
+
+def _absolute(path: Path) -> Path:
+    """A link to a file keeps its place, since that decides which project imports it."""
+    path.stat()
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def _build_tree(root: Path, given: list[Path], claimed: set[Path]) -> Tree:
+    """`claimed` holds the real files that earlier trees may change, and gains this tree's."""
+    named = {str(path) for path in given if not path.is_dir()}
+    real_paths = {Path(name): Path(name).resolve() for name in named}
+    other_files = []
+    for entry in walk(root, recursive=root in given or not is_shared(root)):
+        if entry.name.endswith(".py"):
+            path = Path(entry.path)
+            real_paths[path] = path.resolve() if entry.is_symlink() else path
+        elif entry.path not in named:
+            other_files.append(entry.path)
+
+    # A file with several names goes by its real one if that is in the project.
+    names: dict[Path, Path] = {}
+    for path, real in real_paths.items():
+        names[real] = real if real in real_paths else min(path, names.get(real, path))
+
+    tops = set(given)
+    wanted = {
+        real for path, real in real_paths.items() if not tops.isdisjoint([path, *path.parents])
+    }
+    tree = Tree(
+        root,
+        names.values(),
+        targets=[*given, *(names[real] for real in wanted)],
+        other_files=other_files,
+        targets_of_other_trees=[names[real] for real in wanted & claimed],
+    )
+    claimed |= wanted
+    return tree
