@@ -1,0 +1,12 @@
+"""The `ampmigrate` command. Each subcommand imports its machinery only when it runs."""
+
+import click
+
+from .explain import explain
+from .rewrite import rewrite
+
+
+@click.group(commands=[rewrite, explain], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ampmigrate", prog_name="ampmigrate")
+def main() -> None:
+    """Migrate NVIDIA apex.amp training code to torch.amp."""

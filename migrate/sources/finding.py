@@ -36,8 +36,9 @@ def _absolute(path: Path) -> Path:
 def _build_tree(root: Path, given: list[Path], claimed: set[Path]) -> Tree:
     """`claimed` holds the real files that earlier trees may change, and gains this tree's."""
     named = {str(path) for path in given if not path.is_dir()}
-    real_paths = {Path(name): Path(name).resolve() for name in named}
-    other_files = []
+    # Scripts often have no suffix, so any named file but a notebook is taken to be Python.
+    other_files = [name for name in named if name.endswith(".ipynb")]
+    real_paths = {Path(name): Path(name).resolve() for name in named.difference(other_files)}
     for entry in walk(root, recursive=root in given or not is_shared(root)):
         if entry.name.endswith(".py"):
             path = Path(entry.path)

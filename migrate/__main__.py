@@ -1,0 +1,6 @@
+"""Makes `python -m ampmigrate` work."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main(prog_name="ampmigrate")

@@ -1,0 +1,101 @@
+"""Carries out the `rewrite` command: migrate, then write or report."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from ..options import Options
+from ..report import patch_base, render_diff, render_json, render_text, style_diff
+from ..report.display import neutralise, wants_colour
+from ..results import Result
+from ..sources import Tree, find_trees, write_changes
+from .failures import failing_with_nothing_written
+
+
+def run_rewrite(
+    paths: Iterable[Path], options: Options, *, diff: bool, check: bool, report_format: str
+) -> int:
+    """Return the exit status."""
+    writes = not (diff or check)
+    with failing_with_nothing_written():
+        cwd = Path.cwd()
+        trees = find_trees(paths)
+        result = _migrate_all(trees, options)
+        # Rendered first, so that no bug in a report can follow a write.
+        report = _render(result, trees, cwd, report_format, written=writes, to_stderr=diff)
+        if diff:
+            base = _print_patch(result, trees, cwd)
+            if base != cwd and report_format == "text":
+                report += f"Apply the patch in {neutralise(str(base))}\n"
+        if writes:
+            write_changes(result.changes)
+        else:
+            _print(report, to_stderr=diff)
+    if writes:
+        # The files have changed, so a closed pipe must not turn into "nothing was written".
+        with suppress(OSError, KeyboardInterrupt):
+            _print(report, to_stderr=False)
+    outcomes = {each.outcome for each in result.findings} | {each.outcome for each in result.setups}
+    return 1 if "manual" in outcomes or (check and result.changes) else 0
+
+
+def _migrate_all(trees: list[Tree], options: Options) -> Result:
+
+    from .. import engine  # Imported late, so that Ctrl-C during it is handled too.
+
+    merged = Result()
+    with warnings.catch_warnings():
+        # Parsing old code warns about its escape sequences, which is not our news to give.
+        warnings.simplefilter("ignore", SyntaxWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        for tree in trees:
+            result = engine.migrate(tree, options)
+            merged.changes += result.changes
+            merged.setups += result.setups
+            merged.findings += result.findings
+    return merged
+
+
+def _render(
+    result: Result,
+    trees: list[Tree],
+    cwd: Path,
+    report_format: str,
+    *,
+    written: bool,
+    to_stderr: bool,
+) -> str:
+    if report_format == "json":
+        return render_json(result, cwd)
+    owners = {path: tree for tree in trees for path in tree.files}
+    return render_text(
+        result,
+        cwd,
+        lambda path: owners.get(path, trees[0]).read(path),
+        written=written,
+        colour=wants_colour(sys.stderr if to_stderr else sys.stdout),
+    )
+
+
+def _print_patch(result: Result, trees: list[Tree], cwd: Path) -> Path:
+    """Return the folder that the patch's paths start from."""
+
+    base = patch_base(result.changes, cwd, (tree.root for tree in trees))
+    patch = render_diff(result.changes, base)
+    if sys.stdout.isatty():
+        _print(style_diff(patch, colour=wants_colour(sys.stdout)), to_stderr=False)
+    else:
+        click.echo(patch, nl=False)
+    return base
+
+
+def _print(text: str, *, to_stderr: bool) -> None:
+    encoding = (sys.stderr if to_stderr else sys.stdout).encoding or "utf-8"
+    printable = text.encode(encoding, "backslashreplace").decode(encoding)
+    click.echo(printable, nl=False, err=to_stderr)

@@ -1,0 +1,117 @@
+"""The report for people: each finding with its source line, then a summary."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+import click
+
+from ..results import Finding, Result
+from ..sources import SourceFile, UnreadableSource
+from .display import display_path, neutralise
+
+_COLOURS = {"native": "green", "shim": "yellow", "manual": "red", "note": "cyan"}
+_COMPAT_IMPORT = re.compile(r"(?:from|import) +ampmigrate\.compat\b")
+# Not str.splitlines, which also breaks at form feeds and so counts lines unlike Python.
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_EXCERPT_WIDTH = 160
+
+
+def render_text(
+    result: Result,
+    cwd: Path,
+    read: Callable[[Path], SourceFile],
+    *,
+    written: bool,
+    colour: bool = False,
+) -> str:
+    """`read` gives a file as it was before the rewrite."""
+
+    @cache
+    def lines_of(path: Path) -> list[str]:
+        try:
+            return _LINE_END.split(read(path).text)
+        except UnreadableSource:
+            return []
+
+    lines = []
+    for finding in sorted(result.findings):
+        lines += [_headline(finding, cwd), *_excerpt(finding, lines_of(finding.path)), ""]
+    lines += _summary(result, cwd, written)
+    text = "\n".join(lines) + "\n"
+    return text if colour else click.unstyle(text)
+
+
+def _headline(finding: Finding, cwd: Path) -> str:
+    place = f"{neutralise(display_path(finding.path, cwd))}:{finding.line}:{finding.column}:"
+    label = click.style(f"{finding.code} [{finding.outcome}]", fg=_COLOURS[finding.outcome])
+    return f"{click.style(place, bold=True)} {label} {neutralise(finding.message)}"
+
+
+def _excerpt(finding: Finding, lines: list[str]) -> list[str]:
+    if not 1 <= finding.line <= len(lines) or not lines[finding.line - 1].strip():
+        return []
+    line = lines[finding.line - 1]
+    before, after = line[: finding.column - 1].lstrip(), line[finding.column - 1 :].rstrip()
+    if not before:
+        after = after.lstrip()
+    if len(before) > _EXCERPT_WIDTH:
+        before = "..." + before[-_EXCERPT_WIDTH // 2 :]
+    if len(after) > _EXCERPT_WIDTH:
+        after = after[:_EXCERPT_WIDTH] + "..."
+    before, after = (neutralise(part).replace("\t", " ") for part in (before, after))
+    gutter = f"{finding.line:>6}"
+    caret = " " * _width(before) + click.style("^", fg=_COLOURS[finding.outcome])
+    return [
+        f"{click.style(gutter + ' |', dim=True)} {before}{after}",
+        f"{click.style(' ' * len(gutter) + ' |', dim=True)} {caret}",
+    ]
+
+
+def _width(text: str) -> int:
+    return sum(
+        2 if unicodedata.east_asian_width(char) in "WF" else 1
+        for char in text
+        if not unicodedata.combining(char)
+    )
+
+
+def _summary(result: Result, cwd: Path, written: bool) -> Iterator[str]:
+    if not (result.setups or result.findings or result.changes):
+        yield "No apex.amp code found."
+        return
+    for path in sorted(change.source.path for change in result.changes):
+        yield f"{'Rewrote' if written else 'Would rewrite'} {neutralise(display_path(path, cwd))}"
+    changed = f"{_count(len(result.changes), 'file')} {'changed' if written else 'would change'}."
+    yield click.style(f"{_setups_by_outcome(result)}. {changed}", bold=True)
+
+    if any(_adds_compat(change.source.text, change.text) for change in result.changes):
+        yield (
+            "The rewritten code imports ampmigrate.compat: "
+            "add ampmigrate to your project's dependencies."
+        )
+    if manual := sorted(finding for finding in result.findings if finding.outcome == "manual"):
+        yield (
+            f"{_count(len(manual), 'finding')} left to do by hand. "
+            f"For details on a code: ampmigrate explain {manual[0].code}"
+        )
+
+
+def _setups_by_outcome(result: Result) -> str:
+    counts = Counter[str](setup.outcome for setup in result.setups)
+    parts = [f"{counts[outcome]} {outcome}" for outcome in _COLOURS if counts[outcome]]
+    total = _count(len(result.setups), "setup")
+    return f"{total}: {', '.join(parts)}" if parts else total
+
+
+def _adds_compat(before: str, after: str) -> bool:
+    return bool(_COMPAT_IMPORT.search(after)) and not _COMPAT_IMPORT.search(before)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
