@@ -1,0 +1,56 @@
+"""Runs training programs cheaply: torch is imported once, and each run is a fork."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+# Creating an optimizer imports torch._dynamo, which takes as long as torch itself.
+_PRELOADED = ["torch", "torch._dynamo", "numpy"]
+_HANG_SECONDS = 300
+
+
+class ProgramFailed(AssertionError):
+    """The message holds the program's stderr."""
+
+
+def run_program(folder, script="train.py", args=()):
+    """Run `python script args` in `folder`, where Apex cannot be imported. Return its stdout."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    with tempfile.TemporaryDirectory() as outputs:
+        stdout, stderr = Path(outputs, "stdout"), Path(outputs, "stderr")
+        command = [str(script), *map(str, args)]
+        process = context.Process(target=_run, args=(Path(folder), command, stdout, stderr))
+        process.start()
+        process.join(_HANG_SECONDS)
+        if process.is_alive():
+            process.kill()
+            process.join()
+        if process.exitcode != 0:
+            errors = stderr.read_text(errors="replace") if stderr.exists() else ""
+            raise ProgramFailed(f"{script} exited with {process.exitcode}:\n{errors}")
+        return stdout.read_text()
+
+
+def _run(folder, command, stdout, stderr):
+    import torch
+
+    for descriptor, path in ((1, stdout), (2, stderr)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    torch.set_num_threads(1)
+    os.chdir(folder)
+    script = Path(command[0]).resolve()
+    sys.argv = command
+    sys.path.insert(0, str(script.parent))
+    sys.modules["apex"] = None
+    # A cached module can outlive a rewrite made within the same second.
+    sys.dont_write_bytecode = True
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except Exception:
+        traceback.print_exc()
+        sys.exit(1)
