@@ -1,0 +1,57 @@
+"""Rewritten programs train as they did under real Apex. See fixtures/oracle/README.md."""
+
+import json
+import runpy
+import shutil
+
+import pytest
+
+from benchmarks.measures import imported_packages
+from tests.support.projects import FIXTURES, rewrite, snapshot
+from tests.support.running import run_program
+
+ORACLE = FIXTURES / "oracle"
+MAY_IMPORT_COMPAT = {"half_and_promote", "float_function_twice"}
+MANUAL = {"microbatch_value_clip"}
+RECORDS = [
+    record
+    for record in sorted(ORACLE.glob("programs/*/expected*.json"))
+    if record.parent.name not in MANUAL
+]
+
+compare = runpy.run_path(str(ORACLE / "compare.py"))["compare"]
+
+
+def copy_program(name, tmp_path):
+    folder = shutil.copytree(ORACLE / "programs" / name, tmp_path / name)
+    shutil.copy(ORACLE / "probe.py", folder)
+    return folder
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_trains_as_under_apex(record, tmp_path):
+    folder = copy_program(record.parent.name, tmp_path)
+
+    report = rewrite("--device=cpu", folder)
+
+    assert {setup["outcome"] for setup in report["setups"]} == {"native"}, report["findings"]
+    assert [each for each in report["findings"] if each["outcome"] == "manual"] == []
+    imported = set().union(*(imported_packages(path.read_bytes()) for path in folder.glob("*.py")))
+    assert "apex" not in imported
+    assert "ampmigrate" not in imported or folder.name in MAY_IMPORT_COMPAT
+    assert rewrite("--device=cpu", folder)["changed"] == []
+
+    expected = json.loads(record.read_text())
+    output = run_program(folder, args=expected.get("args", ()))
+    assert compare(expected, json.loads(output.splitlines()[-1])) == []
+
+
+@pytest.mark.parametrize("name", sorted(MANUAL))
+def test_program_with_no_native_form_is_left_alone(name, tmp_path):
+    folder = copy_program(name, tmp_path)
+    before = snapshot(folder)
+
+    report = rewrite("--device=cpu", folder)
+
+    assert [setup["outcome"] for setup in report["setups"]] == ["manual"]
+    assert snapshot(folder) == before
