@@ -12,54 +12,66 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
+# pathspec lets a pattern match everything below a folder too, so that "!docs/" would bring back
+# files that Git still ignores. Ending both patterns and paths with this mark makes matches exact.
+_END = "\0"
+
+
+@dataclass(frozen=True)
+class _IgnoreFile:
+    prefix_length: int
+    for_files: GitIgnoreSpec
+    for_folders: GitIgnoreSpec
+
 
 @dataclass(frozen=True)
 class IgnoreRules:
-    """Each spec is paired with the length of its folder's path. The nearest comes first."""
+    """The nearest ignore file comes first."""
 
-    specs: tuple[tuple[int, GitIgnoreSpec], ...] = ()
+    ignore_files: tuple[_IgnoreFile, ...] = ()
 
     def inside(self, folder: str, names: Container[str]) -> IgnoreRules:
         """The rules in a subfolder that holds `names`."""
-        specs = self.specs
+        ignore_files = self.ignore_files
         if ".git" in names:
             # A nested repository is not subject to the rules of the one around it.
-            specs = _load(folder, ".git/info/exclude")
+            ignore_files = _load(folder, ".git/info/exclude")
         if ".gitignore" in names:
-            specs = _load(folder, ".gitignore") + specs
-        return IgnoreRules(specs)
+            ignore_files = _load(folder, ".gitignore") + ignore_files
+        return IgnoreRules(ignore_files)
 
     def ignores(self, path: str, *, is_folder: bool) -> bool:
-        for prefix_length, spec in self.specs:
-            relative = path[prefix_length:].replace(os.sep, "/") + ("/" if is_folder else "")
-            verdict = spec.check_file(relative).include
+        for each in self.ignore_files:
+            spec = each.for_folders if is_folder else each.for_files
+            relative = path[each.prefix_length :].replace(os.sep, "/")
+            verdict = spec.check_file(relative + _END).include
             if verdict is not None:
                 return verdict
         return False
 
 
-def _load(folder: str, name: str) -> tuple[tuple[int, GitIgnoreSpec], ...]:
+def _load(folder: str, name: str) -> tuple[_IgnoreFile, ...]:
     try:
         text = Path(folder, name).read_text(encoding="utf-8-sig", errors="surrogateescape")
     except OSError:
         return ()
-    # pathspec lets "data/**" match data/ itself, which would defeat a later "!data/keep.py".
-    lines = [
-        line + "/*" if line.endswith("/**") else line
-        for line in text.split("\n")
-        if line.strip() and not line.startswith("#")
-    ]
-    spec = _compile(lines) or _compile([line for line in lines if _compile([line])])
-    return ((len(os.path.join(folder, "")), spec),) if spec else ()
+    lines = [re.sub(r"(?<!\\) +$", "", line) for line in text.split("\n")]
+    patterns = [line for line in lines if line.strip("!/") and not line.startswith("#")]
+    if not patterns:
+        return ()
+    for_files = _compile([pattern for pattern in patterns if not pattern.endswith("/")])
+    return (_IgnoreFile(len(os.path.join(folder, "")), for_files, _compile(patterns)),)
 
 
-def _compile(lines: list[str]) -> GitIgnoreSpec | None:
-    """None for a malformed pattern, which Git passes over."""
-    if not lines:
-        return None
+def _compile(patterns: list[str]) -> GitIgnoreSpec:
     from pathspec import GitIgnoreSpec  # Slow to import, and many trees have no rules.
 
-    try:
-        return GitIgnoreSpec.from_lines(lines)
-    except (ValueError, re.error):
-        return None
+    def is_valid(line: str) -> bool:
+        try:
+            GitIgnoreSpec.from_lines([line])
+        except (ValueError, re.error):
+            return False  # Git passes over a malformed pattern.
+        return True
+
+    lines = [re.sub(r"/\*\*$", "/**/*", pattern.rstrip("/")) + _END for pattern in patterns]
+    return GitIgnoreSpec.from_lines(list(filter(is_valid, lines)))
