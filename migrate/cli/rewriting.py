@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from collections.abc import Iterable
@@ -91,11 +92,21 @@ def _print_patch(result: Result, trees: list[Tree], cwd: Path) -> Path:
     if sys.stdout.isatty():
         _print(style_diff(patch, colour=wants_colour(sys.stdout)), to_stderr=False)
     else:
-        click.echo(patch, nl=False)
+        _emit(patch, to_stderr=False)
     return base
 
 
 def _print(text: str, *, to_stderr: bool) -> None:
     encoding = (sys.stderr if to_stderr else sys.stdout).encoding or "utf-8"
     printable = text.encode(encoding, "backslashreplace").decode(encoding)
-    click.echo(printable, nl=False, err=to_stderr)
+    _emit(printable, to_stderr=to_stderr)
+
+
+def _emit(output: str | bytes, *, to_stderr: bool) -> None:
+    try:
+        click.echo(output, nl=False, err=to_stderr)
+    except OSError:
+        # Python would flush the rest on its way out, fail again, and exit with 120.
+        stream = sys.stderr if to_stderr else sys.stdout
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise

@@ -1,0 +1,66 @@
+import pytest
+
+from ampmigrate.report import render_text
+from ampmigrate.results import Change, Finding, Result, SetupResult
+from ampmigrate.sources import Tree
+
+
+def report_on(text, line, column, message="Do this.", name="a.py"):
+    tree = Tree.from_texts({name: text})
+    result = Result(findings=[Finding(tree.files[0], line, column, "AMP901", "note", message)])
+    return render_text(result, tree.root, tree.read, written=True)
+
+
+def test_findings_then_a_summary():
+    tree = Tree.from_texts({"a.py": "if x:\n    m = amp.initialize(m)\n", "b.py": "old\n"})
+    a, b = tree.files
+    result = Result(
+        [Change(tree.read(b), "from ampmigrate.compat import float_function\n")],
+        [SetupResult(a, 2, "manual"), SetupResult(b, 1, "native")],
+        [Finding(a, 2, 9, "AMP901", "manual", "Do this.")],
+    )
+    assert render_text(result, tree.root, tree.read, written=True).splitlines() == [
+        "a.py:2:9: AMP901 [manual] Do this.",
+        "     2 | m = amp.initialize(m)",
+        "       |     ^",
+        "",
+        "Rewrote b.py",
+        "2 setups: 1 native, 1 manual. 1 file changed.",
+        "The rewritten code imports ampmigrate.compat: "
+        "add ampmigrate to your project's dependencies.",
+        "1 finding left to do by hand. For details on a code: ampmigrate explain AMP901",
+    ]
+
+
+def test_dry_run_does_not_claim_to_have_written():
+    tree = Tree.from_texts({"a.py": "old\n"})
+    result = Result([Change(tree.read(tree.files[0]), "new\n")])
+    text = render_text(result, tree.root, tree.read, written=False)
+    assert text == "Would rewrite a.py\n0 setups. 1 file would change.\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "column", "excerpt", "indent"),
+    [
+        pytest.param("\x0c\na\rb\r\nhere\n", 4, 1, "here", 0, id="lines as Python counts them"),
+        pytest.param("\tx =\there\n", 1, 6, "x = here", 4, id="tabs"),
+        pytest.param("模型 = here\n", 1, 6, "模型 = here", 7, id="wide characters"),
+        pytest.param("x" * 999 + "here", 1, 1000, "..." + "x" * 80 + "here", 83, id="long line"),
+    ],
+)
+def test_caret_points_at_the_column(text, line, column, excerpt, indent):
+    shown = [row[9:] for row in report_on(text, line, column).splitlines()[1:3]]
+    assert shown == [excerpt, " " * indent + "^"]
+
+
+@pytest.mark.parametrize("content", [b"\xff", b""], ids=["undecodable", "past the end"])
+def test_finding_without_a_line_to_show(content):
+    assert report_on(content, 2, 1).startswith("a.py:2:1: AMP901 [note] Do this.\n\n")
+
+
+def test_control_characters_are_escaped():
+    text = report_on("x = '\x1b[2J\u202e'\n", 1, 1, message="bell\x07\n", name="\x9b\udcff.py")
+    assert text.splitlines()[:2] == [
+        r"\x9b\udcff.py:1:1: AMP901 [note] bell\x07\n",
+        r"     1 | x = '\x1b[2J\u202e'",
+    ]
