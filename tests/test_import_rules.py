@@ -1,0 +1,68 @@
+"""The static half runs without torch, and the runtime half without the static half."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+
+import pytest
+
+from tests.support.projects import REPOSITORY
+
+
+def imports_under(folder, package):
+    """Every dotted name that the folder's modules import, also inside functions."""
+    names = set()
+    for path in (REPOSITORY / folder).rglob("*.py"):
+        parent = ".".join([package, *path.parent.relative_to(REPOSITORY / folder).parts])
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), parent)
+                names |= {f"{module}.{alias.name}" for alias in node.names}
+    return names
+
+
+def within(names, *packages):
+    return {name for name in names for top in packages if f"{name}.".startswith(f"{top}.")}
+
+
+def modules_loaded_by(code):
+    script = f"import sys\ntry:\n    {code}\nfinally:\n    print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(done.stderr.split())
+
+
+def test_static_half_imports_neither_torch_nor_compat():
+    names = imports_under("migrate", "ampmigrate")
+    assert within(names, "click")
+    assert within(names, "torch", "ampmigrate.compat") == set()
+
+
+def test_compat_imports_neither_click_nor_the_static_half():
+    names = imports_under("compat", "ampmigrate.compat")
+    assert within(names, "torch")
+    outside = within(names, "ampmigrate", "click", "pathspec", "pyflakes")
+    assert outside == within(names, "ampmigrate.compat")
+
+
+def test_the_package_that_both_halves_share_loads_nothing():
+    assert within(modules_loaded_by("import ampmigrate"), "ampmigrate", "click") == {"ampmigrate"}
+
+
+@pytest.mark.parametrize("args", [["--help"], ["rewrite", "--help"], ["--version"], ["explain"]])
+def test_help_loads_neither_torch_nor_the_engine(args):
+    loaded = modules_loaded_by(f"from ampmigrate.cli import main; main({args})")
+    assert "ampmigrate.cli" in loaded
+    assert within(loaded, "torch", "ampmigrate.engine", "ampmigrate.sources") == set()
+
+
+def test_rewrite_loads_no_torch(tmp_path):
+    (tmp_path / "train.py").write_text("import torch\n")
+    loaded = modules_loaded_by(
+        f"from ampmigrate.cli import main; main({['rewrite', str(tmp_path)]})"
+    )
+    assert "ampmigrate.engine" in loaded
+    assert within(loaded, "torch", "ampmigrate.compat") == set()

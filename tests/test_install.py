@@ -1,0 +1,78 @@
+"""The installed package works outside the checkout, in an environment without torch."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+import zipfile
+
+import pytest
+
+from tests.support.projects import FIXTURES, REPOSITORY, git
+
+
+def run(*command, cwd, status=0):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A copy of the working tree, so that builds see uncommitted work and leave no litter."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in ("migrate", "compat"):
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(REPOSITORY / name, folder / name, ignore=ignore)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, folder)
+    git(folder, "init")
+    git(folder, "add", ".")
+    git(folder, "commit", "--message=Snapshot")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout):
+    # This builds the wheel from the sdist, and so checks both.
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=checkout)
+    return next(checkout.glob("dist/*.whl"))
+
+
+@pytest.fixture(scope="module")
+def git_url(checkout):
+    return f"git+{checkout.as_uri()}"
+
+
+def test_wheel_holds_every_module_and_nothing_else(checkout, wheel):
+    expected = {
+        f"{package}/{path.relative_to(checkout / folder).as_posix()}"
+        for folder, package in (("migrate", "ampmigrate"), ("compat", "ampmigrate/compat"))
+        for path in (checkout / folder).rglob("*")
+        if path.is_file()
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    assert {name for name in names if ".dist-info/" not in name} == expected
+    assert any(name.endswith("/LICENSE") for name in names)
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+def test_installed_command_rewrites_a_project(origin, request, tmp_path):
+    venv.create(tmp_path / "env", symlinks=True)
+    python, command = (tmp_path / "env" / "bin" / name for name in ("python", "ampmigrate"))
+    requirement = request.getfixturevalue(origin)
+    run(sys.executable, "-m", "pip", "--python", python, "install", requirement, cwd=tmp_path)
+    project = shutil.copytree(FIXTURES / "oracle/programs/o1_basic", tmp_path / "project")
+
+    without_torch = run(python, "-c", "import ampmigrate.compat", cwd=tmp_path, status=1)
+    assert "pip install 'torch>=2.4'" in without_torch.stderr
+
+    assert "1 setup: 1 native" in run(command, "rewrite", "project", cwd=tmp_path).stdout
+    rewritten = (project / "train.py").read_text()
+    assert 'torch.amp.GradScaler("cuda"' in rewritten
+    assert "from apex" not in rewritten
+    run(python, "-m", "ampmigrate", "rewrite", "--check", "project", cwd=tmp_path)
