@@ -1,0 +1,54 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.measures import compiles, imported_packages, new_undefined_names
+from tests.support.projects import FIXTURES, REPOSITORY, snapshot
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    for name in ("o1_basic", "microbatch_value_clip"):
+        shutil.copytree(FIXTURES / "oracle/programs" / name, tmp_path / "corpus" / name)
+    return tmp_path / "corpus"
+
+
+def run_benchmark(name, *args):
+    command = [sys.executable, REPOSITORY / "benchmarks" / name, *args]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_corpus_counts_outcomes_and_modifies_nothing(corpus, tmp_path):
+    before = snapshot(corpus)
+    output = run_benchmark("corpus.py", corpus, "--diffs", tmp_path / "diffs")
+    assert "setups: 2 (1 native, 0 shim, 1 manual)" in output
+    assert "import no Apex afterwards: 1 of 2 (50.0%)" in output
+    assert b"-from apex import amp" in (tmp_path / "diffs/o1_basic.patch").read_bytes()
+    assert snapshot(corpus) == before
+
+
+def test_speed_compares_both_tools_and_modifies_nothing(corpus):
+    (corpus / "old_style.py").write_text("numbers = set([1, 2])\n")
+    before = snapshot(corpus)
+    assert "pyupgrade / ampmigrate: " in run_benchmark("speed.py", corpus, "--runs=1")
+    assert snapshot(corpus) == before
+
+
+def test_only_newly_undefined_names_count():
+    assert new_undefined_names(b"import a\na.f(old)\n", b"a.f(old)\n") == {"a"}
+    assert new_undefined_names(b"from m import *\n", b"from m import *\nscaler\n") == {"scaler"}
+
+
+def test_imports_are_found_in_functions_and_in_files_that_do_not_parse():
+    assert imported_packages(b"def f():\n    from apex.amp import x\n'import os'\n") == {"apex"}
+    assert imported_packages(b"from .apex import x\n") == set()
+    assert imported_packages(b"import apex\nprint 'old'\n") == {"apex"}
+
+
+def test_compiling_is_stricter_than_parsing():
+    assert compiles(b"x = 1\n")
+    assert not compiles(b"return 1\n")
