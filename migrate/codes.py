@@ -17,8 +17,242 @@ def _code(id: str, name: str, explanation: str) -> Code:
     return CODES[id]
 
 
+# 0xx: what was rewritten.
+
+SETUP_MIGRATED = _code(
+    "AMP001",
+    "setup-migrated",
+    """This `amp.initialize` and everything that depends on it now use `torch.amp`: a GradScaler
+    in its place, autocast around the forward passes, and the scaler at each backward pass and
+    step. The result needs torch 2.4 or later.""",
+)
+CAST_MIGRATED = _code(
+    "AMP002",
+    "cast-migrated",
+    """A cast decorator, a registered function or `disable_casts` now uses plain torch, or was
+    removed because autocast does the same.""",
+)
+CAST_FROM_COMPAT = _code(
+    "AMP003",
+    "cast-from-compat",
+    """Plain torch has no safe form of this cast: `custom_fwd` needs a first argument that takes
+    attributes, turns autocast off in the body, and mangles ranges and named tuples. The cast now
+    comes from `ampmigrate.compat`, so add ampmigrate to your dependencies.""",
+)
+IMPORT_REMOVED = _code(
+    "AMP004",
+    "import-removed",
+    """Nothing used this import of Apex, but it would still fail once Apex is uninstalled.""",
+)
+AUTOCAST_HAZARD_FIXED = _code(
+    "AMP005",
+    "autocast-hazard-fixed",
+    """This code never mentioned Apex, but relied on it. CUDA autocast refuses
+    `binary_cross_entropy`, so that call now runs in fp32. Autocast is off in the backward pass of
+    a custom autograd Function, so one that multiplies matrices there now has `custom_fwd` and
+    `custom_bwd`.""",
+)
+
+# 1xx: what keeps a setup from becoming native.
+
+UNSUPPORTED_INITIALIZE = _code(
+    "AMP101",
+    "unsupported-initialize",
+    """The `initialize` call is part of a larger expression, gets its models through `*args`, or
+    has an argument that `torch.amp` cannot express. Make it a statement of its own, with the
+    models and optimizers spelled out.""",
+)
+UNSUPPORTED_SCALE_LOSS = _code(
+    "AMP102",
+    "unsupported-scale-loss",
+    """`scale_loss` is not the context of a `with` statement here, or its block steps the
+    optimizer. Write `with amp.scale_loss(loss, optimizer) as scaled:` around the backward pass
+    alone.""",
+)
+FORWARD_NOT_FOUND = _code(
+    "AMP103",
+    "forward-not-found",
+    """Apex cast every operation in the process; autocast casts a region. The forward pass behind
+    this loss is outside the project or cannot be put in a region, so a rewrite would silently
+    train in fp32. Compute the loss in a statement of its own, in code that the project calls.""",
+)
+STEP_NOT_FOUND = _code(
+    "AMP104",
+    "step-not-found",
+    """After a native backward pass the gradients are scaled, and only `scaler.step` unscales
+    them. The step that applies these gradients is outside the project, so it would apply them
+    65536 times too large. Call `optimizer.step()` in your own code.""",
+)
+UNSUPPORTED_STEP = _code(
+    "AMP105",
+    "unsupported-step",
+    """GradScaler takes no closure, and its `update()` must follow the step. Make the step a
+    statement of its own, without a closure.""",
+)
+GRADIENTS_READ_EARLY = _code(
+    "AMP106",
+    "gradients-read-early",
+    """Apex unscaled after every backward pass; GradScaler can unscale once per step. This code
+    needs true gradients before the last backward pass of a step, and does something that cannot
+    be corrected for the scale, such as clipping by value. Move it next to the step.""",
+)
+GRADIENT_ORDER = _code(
+    "AMP107",
+    "gradient-order",
+    """GradScaler allows one order: backward passes, all-reduce, unscale, step, update. Some path
+    through this code departs from it in a way that Apex tolerated; the message says how.""",
+)
+SCALER_OUT_OF_REACH = _code(
+    "AMP108",
+    "scaler-out-of-reach",
+    """This code needs the scaler, but neither the scaler nor its optimizer can be brought here.
+    Pass the optimizer to this function.""",
+)
+PRIVATE_API = _code(
+    "AMP109",
+    "private-api",
+    """The code uses a part of Apex that `torch.amp` has no counterpart for. The loss scale is
+    `scaler.get_scale()`; there are no master weights, because the weights stay in fp32.""",
+)
+AMP_AS_VALUE = _code(
+    "AMP110",
+    "amp-as-value",
+    """`amp`, or one of its functions, is handed to code that we cannot follow, so some of its uses
+    may be out of sight. Call `amp`'s functions directly.""",
+)
+HALF_WEIGHTS = _code(
+    "AMP111",
+    "half-weights",
+    """The model's weights are cast to half precision by hand. GradScaler refuses half gradients.
+    Remove the `.half()`: autocast casts the weights where they are used.""",
+)
+OUTSIDE_PATHS = _code(
+    "AMP112",
+    "outside-paths",
+    """A setup is migrated whole or not at all, and this one needs a change in a file outside the
+    paths that you gave. Run the command again with that file, or on the whole project.""",
+)
+DEPENDS_ON_UNREADABLE = _code(
+    "AMP113",
+    "depends-on-unreadable",
+    """A file that may hold a part of this setup could not be parsed. Fix that file and run the
+    command again.""",
+)
+SHARES_CODE = _code(
+    "AMP114",
+    "shares-code",
+    """This setup runs in one process with another that cannot become native, or shares a function
+    with it. An autocast region that is switched off would also switch off the other's casts, so
+    both go the same way. Resolve the other setup's finding.""",
+)
+FP32_ISLAND = _code(
+    "AMP115",
+    "fp32-island",
+    """At O2 and O3 everything outside the model ran in fp32. This code multiplies matrices, which
+    autocast would do in half precision, and it cannot be kept out of the region because the
+    model's outputs are not known to be tensors. Call `.float()` on them.""",
+)
+NO_INITIALIZE = _code(
+    "AMP116",
+    "no-initialize",
+    """This code uses `amp`, but the project never calls `amp.initialize` for it. Its callers do,
+    and they are out of sight. Rewrite the code together with its callers.""",
+)
+CONFLICTING_AUTOCAST = _code(
+    "AMP117",
+    "conflicting-autocast",
+    """The project has an autocast region of its own around this training code, and a second one
+    would override it. Keep one of the two ways to mixed precision.""",
+)
+
+# 2xx: differences that a reviewer should know.
+
+FP32_WEIGHTS = _code(
+    "AMP201",
+    "fp32-weights",
+    """O2 and O3 kept the weights in half precision. With `torch.amp` they stay in fp32 and are
+    cast where they are used, as at O1. Training is at least as accurate, but it can take more
+    memory and run a little slower. Check that your batch still fits.""",
+)
+STATIC_SCALE = _code(
+    "AMP202",
+    "static-scale",
+    """The scale stays fixed, as it did. Apex did not check for overflow at a static scale and
+    wrote infinities into the weights; GradScaler skips such a step.""",
+)
+SCALE_LIMITS = _code(
+    "AMP203",
+    "scale-limits",
+    """GradScaler has no `min_loss_scale` or `max_loss_scale`. The scale starts within the limits
+    and may leave them later. If it falls towards zero, the loss itself is not finite.""",
+)
+SHARED_SCALE = _code(
+    "AMP204",
+    "shared-scale",
+    """Apex kept one scale for each `loss_id`. Losses that feed one step or one checkpoint entry
+    now share a scale, which the largest of them will set.""",
+)
+SKIPS_PER_OPTIMIZER = _code(
+    "AMP205",
+    "skips-per-optimizer",
+    """After an overflow Apex skipped the step of every optimizer given to `scale_loss`. GradScaler
+    skips only those whose own gradients overflowed.""",
+)
+PASS_STAYS_FP32 = _code(
+    "AMP206",
+    "pass-stays-fp32",
+    """Apex also cast this inference pass, but it could not be found or the switch for mixed
+    precision cannot reach it. It now runs in fp32: a little more exact, slower, and with more
+    memory. Wrap it in `torch.autocast` to cast it again.""",
+)
+CLIP_NOW_EFFECTIVE = _code(
+    "AMP207",
+    "clip-now-effective",
+    """At O2 the optimizer stepped on master copies, so reading or clipping the model's own
+    gradients saw scaled values and changed almost nothing. There are no copies now: this code
+    sees the true gradients, and a clip takes effect. Check the threshold.""",
+)
+SCALED_IN_BLOCK = _code(
+    "AMP208",
+    "scaled-in-block",
+    """Inside a `scale_loss` block the gradients were still scaled, so this clip acted on values up
+    to 65536 times too large. That is preserved, but is probably a bug: call
+    `scaler.unscale_(optimizer)` before it.""",
+)
+BACKWARD_WITHOUT_STEP = _code(
+    "AMP209",
+    "backward-without-step",
+    """No step uses the gradients of this backward pass. Apex lowered the scale and skipped the
+    next step when it overflowed; GradScaler only looks at gradients that reach a step.""",
+)
+SAVED_SCALE_DROPPED = _code(
+    "AMP210",
+    "saved-scale-dropped",
+    """A generic loader restores this state, and GradScaler cannot read Apex's entry. The scaler is
+    saved under a new key. Old checkpoints resume with the initial scale, which settles within a
+    few skipped steps.""",
+)
+
+# 3xx: the rest of Apex.
+
+OTHER_APEX = _code(
+    "AMP301",
+    "other-apex",
+    """This part of Apex was left as it is, so the file still needs Apex.""",
+)
+
+# 9xx: files and faults.
+
 UNREADABLE_FILE = _code(
     "AMP901",
     "unreadable-file",
-    """The file could not be read, decoded or parsed, so it was left as it was.""",
+    """The file could not be read, decoded or parsed, so it was left as it was. Only setups that it
+    may belong to are held back.""",
+)
+INTERNAL_ERROR = _code(
+    "AMP902",
+    "internal-error",
+    """ampmigrate checks each result before it writes: it must compile, have no new undefined name
+    and be left alone by a second run. This one failed. That is a bug in ampmigrate; please report
+    it with the code around this line.""",
 )

@@ -1,0 +1,1 @@
+"""Facts about the user's project, read from the stdlib ast. Nothing here edits or runs it."""

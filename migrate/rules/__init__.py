@@ -1,0 +1,1 @@
+"""One module per Apex construct: facts in, edits and findings out."""

@@ -1,0 +1,181 @@
+"""Which assignments a name may have its value from."""
+
+import ast
+
+from .modules import Scope, scope_of
+from .syntax import (
+    Comprehension,
+    Loop,
+    ancestors,
+    dominates,
+    end,
+    exclusive,
+    find,
+    local_ancestors,
+    loops_around,
+    parent,
+    start,
+    statement_of,
+    within,
+)
+
+
+def reaching(name: ast.Name) -> list[ast.AST]:
+    """The bindings that can reach this use: targets, parameters, imports and definitions."""
+    cached: list[ast.AST] | None = name.__dict__.get("reaching")
+    if cached is None:
+        cached = name.__dict__["reaching"] = reaching_at(name.id, name)
+    return cached
+
+
+def reaching_at(identifier: str, use: ast.AST) -> list[ast.AST]:
+    scope = scope_of(use)
+    home = scope.lookup(identifier)
+    if home is None:
+        return []
+    candidates = home.bindings.get(identifier, [])
+    if len(candidates) == 1:
+        return candidates
+    for above in ancestors(use):
+        if isinstance(above, Comprehension):
+            own = [n for g in above.generators for n in find(ast.Name, g.target)]
+            if not within(use, above.generators[0].iter) and any(n.id == identifier for n in own):
+                return [n for n in own if n.id == identifier]
+    candidates = [c for c in candidates if not _in_comprehension(c)]
+    local = [c for c in candidates if scope_of(c) is scope]
+    certain = [c for c in local if _always_precedes(c, use)]
+    if not certain:
+        foreign = [c for c in candidates if scope_of(c) is not scope]
+        return candidates if home is not scope else _ordered(local, use, None) + foreign
+    return _ordered(local, use, max(certain, key=start))
+
+
+def _ordered(bindings: list[ast.AST], use: ast.AST, last_certain: ast.AST | None) -> list[ast.AST]:
+    repeating = [
+        loop for loop in loops_around(use) if not (last_certain and within(last_certain, loop))
+    ]
+    return [
+        binding
+        for binding in bindings
+        if binding is last_certain
+        or any(within(binding, loop) for loop in repeating)
+        or (
+            _takes_effect(binding) <= start(use)
+            and not (last_certain and start(binding) < start(last_certain))
+            and not exclusive(binding, use)
+        )
+    ]
+
+
+def _takes_effect(binding: ast.AST) -> tuple[int, int]:
+    statement = statement_of(binding)
+    assigns = isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign)
+    if assigns and not isinstance(parent(binding), ast.NamedExpr):
+        return end(statement)
+    return end(statement.iter) if isinstance(statement, ast.For) else start(binding)
+
+
+def _always_precedes(binding: ast.AST, use: ast.AST) -> bool:
+    if isinstance(binding, ast.arg):
+        return True
+    if isinstance(binding, ast.ExceptHandler) or isinstance(parent(binding), ast.NamedExpr):
+        return False
+    statement = statement_of(binding)
+    if isinstance(statement, Loop):
+        return any(within(use, inner) for inner in statement.body)
+    if isinstance(statement, ast.With) and any(within(use, inner) for inner in statement.body):
+        return True
+    while not dominates(statement, use):
+        above = parent(statement)
+        if not isinstance(above, ast.With):
+            return False
+        statement = above
+    return True
+
+
+def _in_comprehension(binding: ast.AST) -> bool:
+    return any(isinstance(above, ast.comprehension) for above in local_ancestors(binding))
+
+
+def assigned_value(target: ast.AST) -> ast.expr | None:
+    """The expression given to this very target, also in `a, b = x, y`."""
+    above = parent(target)
+    if isinstance(above, ast.Assign | ast.AnnAssign | ast.NamedExpr):
+        return above.value
+    if isinstance(above, ast.Tuple | ast.List):
+        whole = assigned_value(above)
+        if isinstance(whole, ast.Tuple | ast.List) and len(whole.elts) == len(above.elts):
+            return next(v for t, v in zip(above.elts, whole.elts, strict=True) if t is target)
+    return None
+
+
+def source_of(target: ast.AST) -> ast.expr | None:
+    """The whole expression from which a target gets its value, however it is unpacked."""
+    if (value := assigned_value(target)) is not None:
+        return value
+    above = parent(target)
+    if isinstance(above, ast.Tuple | ast.List | ast.Starred):
+        return source_of(above)
+    if isinstance(above, ast.For | ast.AsyncFor | ast.comprehension):
+        return above.iter
+    if isinstance(above, ast.withitem):
+        return above.context_expr
+    return above.value if isinstance(above, ast.AugAssign) else None
+
+
+def sole_value(expression: ast.expr) -> ast.expr:
+    """Look through names that can only have one value here."""
+    for _ in range(8):
+        found = reaching(expression) if isinstance(expression, ast.Name) else []
+        value = assigned_value(found[0]) if len(found) == 1 else None
+        if value is None:
+            break
+        expression = value
+    return expression
+
+
+def uses_of(binding: ast.AST) -> list[ast.Name]:
+    """The reads that an assignment or a parameter can reach."""
+    identifier = binding.arg if isinstance(binding, ast.arg) else getattr(binding, "id", "")
+    names = scope_of(binding).module.names.get(identifier, [])
+    return [n for n in names if isinstance(n.ctx, ast.Load) and binding in reaching(n)]
+
+
+_FILLERS = frozenset({"append", "extend", "update", "add", "insert", "setdefault"})
+
+
+def fillings(path: ast.Name | ast.Attribute, scope: Scope | None = None) -> list[ast.expr]:
+    """What the function puts into this container: `x.append(v)`, `x[k] = v`, `x[k] += v`."""
+    module = scope_of(path).module
+    others: list[ast.Name] | list[ast.Attribute]
+    if isinstance(path, ast.Name):
+        home = scope_of(path).lookup(path.id)
+        others = [n for n in module.names[path.id] if scope_of(n).lookup(path.id) is home]
+    else:
+        others = module.attributes[path.attr]
+    found = []
+    for other in others:
+        if scope is None or scope_of(other) is scope:
+            found += _filling(other)
+    return found
+
+
+def _filling(container: ast.AST) -> list[ast.expr]:
+    above = parent(container)
+    if isinstance(above, ast.Subscript) and above.value is container:
+        if isinstance(above.ctx, ast.Store):
+            value = source_of(above)
+            return [value] if value else []
+        return _filling(above)
+    call = parent(above) if isinstance(above, ast.Attribute) and above.attr in _FILLERS else None
+    return call.args[-1:] if isinstance(call, ast.Call) else []
+
+
+def as_read(target: ast.Name) -> ast.Name:
+    """`loss` in `loss += x`, as the use that it also is."""
+    if "as_read" not in target.__dict__:
+        read = ast.copy_location(ast.Name(target.id, ast.Load()), target)
+        read.__dict__.update(parent=parent(target), scope=scope_of(target))
+        target.__dict__["as_read"] = read
+    use: ast.Name = target.__dict__["as_read"]
+    return use

@@ -1,0 +1,223 @@
+"""Who calls whom, and with which arguments."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from . import values as v
+from .modules import Scope, body_scope, bound_name, scope_of
+from .syntax import Function, argument, arguments, call_of, find, last_name, parent, unique
+
+if TYPE_CHECKING:
+    from .flow import Flow
+
+# So many objects have these methods that the name alone says nothing about the receiver.
+_COMMON_METHODS = frozenset(
+    {name for kind in (dict, list, str, set) for name in dir(kind)}
+    | {"step", "zero_grad", "backward", "forward", "train", "eval", "state_dict", "to", "apply"}
+    | {"load_state_dict", "parameters", "named_parameters", "cuda", "cpu", "size", "close", "log"}
+    | {"write", "read", "load", "save", "info", "next", "reset", "item", "mean", "sum", "run"}
+    | {"view", "detach", "numpy", "float", "half", "max", "min", "flush", "start", "device"}
+)
+_MAX_NAMESAKES = 12
+_MAX_ALIASES = 8
+
+
+@dataclass(frozen=True)
+class CallSite:
+    call: ast.Call
+    callee: Scope
+    positional: tuple[ast.expr | None, ...]
+    """The arguments in the order of the parameters; None where Python or a launcher fills one."""
+    keywords: tuple[ast.keyword, ...] = ()
+    direct: bool = True
+    """False where the function is handed to `spawn`, a thread or `partial`."""
+
+    def argument(self, parameter: ast.arg) -> ast.expr | None:
+        for keyword in self.keywords:
+            if keyword.arg == parameter.arg:
+                return keyword.value
+        function = self.callee.node
+        assert isinstance(function, Function | ast.Lambda)
+        ordered = [*function.args.posonlyargs, *function.args.args]
+        for declared, given in zip(ordered, self.positional, strict=False):
+            if isinstance(given, ast.Starred):
+                break
+            if declared is parameter:
+                return given
+        return None
+
+    def spread_keywords(self) -> list[ast.expr]:
+        return [keyword.value for keyword in self.keywords if keyword.arg is None]
+
+
+class CallGraph:
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+        self._callees: dict[ast.Call, list[CallSite]] = {}
+        self._callers: dict[Scope, list[CallSite]] = {}
+
+    def callees(self, call: ast.Call) -> list[CallSite]:
+        """The project's functions that a call may run. An unknown receiver goes by method name."""
+        if call not in self._callees:
+            self._callees[call] = list(self.resolved(call)) or self._namesakes(call)
+        return self._callees[call]
+
+    def callers(self, function: Scope) -> list[CallSite]:
+        if function not in self._callers:
+            found = list(self.sites(function))
+            if function.owner_class and function.name not in _COMMON_METHODS:
+                calls = filter(None, map(call_of, self.flow.project.mentions(function.name)))
+                found += [s for call in calls for s in self.callees(call) if s.callee is function]
+            self._callers[function] = unique(found)
+        return self._callers[function]
+
+    def resolved(self, call: ast.Call) -> tuple[CallSite, ...]:
+        return self.flow.solver.ask(self._resolve, call)
+
+    def sites(self, function: Scope) -> tuple[CallSite, ...]:
+        """The calls that can be traced to this function."""
+        return self.flow.solver.ask(self._sites, function)
+
+    def escapes(self, function: Scope) -> bool:
+        """Whether the function is used in some other way than a plain call."""
+        return any(
+            call_of(mention) is None and self._is(mention, function)
+            for mention in self.flow.project.mentions(function.name)
+        )
+
+    def _is(self, expression: ast.expr, function: Scope) -> bool:
+        return any(scope is function for scope, _ in self._targets(self.flow.values(expression)))
+
+    def _targets(self, values: tuple[v.Value, ...]) -> Iterator[tuple[Scope, bool]]:
+        """The functions that calling these values runs, and whether `self` is filled in."""
+        for value in values:
+            if isinstance(value, v.Callable):
+                yield body_scope(value.node), value.bound
+            elif isinstance(value, v.Class | v.Instance):
+                name = "__init__" if isinstance(value, v.Class) else "__call__"
+                method = self.flow.classes.method(value.node, name)
+                if method is None and isinstance(value, v.Instance):
+                    method = self.flow.classes.method(value.node, "forward")
+                if method:
+                    yield method, True
+
+    def _resolve(self, call: ast.Call) -> Iterator[CallSite]:
+        callees = self.flow.values(call.func)
+        for scope, bound in self._targets(callees):
+            yield CallSite(call, scope, (*[None] * bound, *call.args), tuple(call.keywords))
+        for partial in (callee.call for callee in callees if isinstance(callee, v.Partial)):
+            given = (*partial.args[1:], *call.args)
+            for scope, bound in self._targets(self.flow.values(partial.args[0])):
+                keywords = (*partial.keywords, *call.keywords)
+                yield CallSite(call, scope, (*[None] * bound, *given), keywords, direct=False)
+        yield from self._launched(call)
+
+    def _launched(self, call: ast.Call) -> Iterator[CallSite]:
+        """`spawn(main, args=(a, b))`, `Process(target=main, args=...)` and their kin."""
+        name = last_name(call.func)
+        given = argument(call, 1 if name == "spawn" else None, "args")
+        target = argument(call, 0, "fn") or argument(call, None, "target")
+        if target is not None and isinstance(given, ast.Tuple | ast.List):
+            for scope, bound in self._targets(self.flow.values(target)):
+                filled = bound + (name in ("spawn", "start_processes"))
+                yield CallSite(call, scope, (*[None] * filled, *given.elts), direct=False)
+
+    def _namesakes(self, call: ast.Call) -> list[CallSite]:
+        if not isinstance(call.func, ast.Attribute) or call.func.attr in _COMMON_METHODS:
+            return []
+        name, owners = call.func.attr, self.flow.values(call.func.value)
+        if any(isinstance(o, v.External | v.Package | v.Super | v.Instance) for o in owners):
+            return []
+        if any(not maker.startswith(("builtins.", "copy.")) for maker in self.flow.makers(owners)):
+            return []
+        modules = self.flow.project.search(name, r"def\s+{}\b")
+        methods = [body_scope(d) for module in modules for d in module.definitions.get(name, ())]
+        methods = [method for method in methods if method.owner_class]
+        if len(methods) > _MAX_NAMESAKES:
+            return []
+        return [
+            CallSite(call, m, (*[None] * bool(m.self_parameter), *call.args), tuple(call.keywords))
+            for m in methods
+        ]
+
+    def _sites(self, function: Scope) -> Iterator[CallSite]:
+        identifiers = self._spellings(function)
+        known = len(identifiers)
+        for identifier in identifiers:
+            for module in self.flow.project.search(identifier):
+                aliases = (a for s in module.imports for a in s.names if a.name == identifier)
+                found = [bound_name(alias) for alias in aliases]
+                for mention in module.mentions(identifier):
+                    for call in _calls_around(mention):
+                        yield from (s for s in self.resolved(call) if s.callee is function)
+                    if self._may_carry(mention, function):
+                        found += self.carriers(mention)
+                identifiers += [name for name in unique(found) if name not in identifiers]
+            del identifiers[known + _MAX_ALIASES :]
+        if function.name == "__init__" and function.owner_class:
+            for kind in self.flow.classes.descendants(function.owner_class):
+                for method in body_scope(kind).inner:
+                    calls = [c for c in method.calls if last_name(c.func) == "__init__"]
+                    yield from (s for c in calls for s in self.resolved(c) if s.callee is function)
+
+    def _spellings(self, function: Scope) -> list[str]:
+        if isinstance(function.node, ast.Lambda):
+            return self.carriers(function.node)
+        owner = function.owner_class
+        if function.name == "forward":
+            return []  # modules are called under any name, and only with tensors
+        if not (owner and function.name in ("__init__", "__call__")):
+            return [function.name]
+        kinds = [owner, *self.flow.classes.descendants(owner)]
+        built_by_cls = any(
+            m.self_parameter and m.self_parameter.arg == "cls" for m in body_scope(owner).inner
+        )
+        return unique(kind.name for kind in kinds) + ["cls"] * built_by_cls
+
+    def _may_carry(self, mention: ast.expr, function: Scope) -> bool:
+        """Whether the function, or an object that runs it when called, moves on from here."""
+        call = call_of(mention)
+        return self._is(call or mention, function) and (call is None or function.name == "__call__")
+
+    def carriers(self, expression: ast.AST) -> list[str]:
+        """The identifiers under which the value of this expression may turn up next."""
+        above = parent(expression)
+        if isinstance(above, ast.keyword):
+            above = parent(above)
+        if isinstance(above, ast.Assign | ast.AnnAssign):
+            targets = above.targets if isinstance(above, ast.Assign) else [above.target]
+            names = [name for target in targets for name in find(ast.Name, target)]
+            stored = [name.id for name in names if isinstance(name.ctx, ast.Store)]
+            return stored + [last_name(t) for t in targets if isinstance(t, ast.Attribute)]
+        if isinstance(above, ast.Return):
+            return [scope_of(above).name]
+        if isinstance(above, ast.Call) and expression in arguments(above):
+            if last_name(above.func) == "partial":
+                return self.carriers(above)
+            return [
+                name
+                for site in self.resolved(above)
+                for name, bindings in site.callee.bindings.items()
+                if isinstance(bindings[0], ast.arg) and site.argument(bindings[0]) is expression
+            ]
+        if isinstance(above, ast.Dict | ast.List | ast.Tuple | ast.IfExp | ast.BoolOp):
+            return self.carriers(above)
+        return []
+
+
+def _calls_around(mention: ast.expr) -> Iterator[ast.Call]:
+    """The calls that may run what is mentioned: `f()`, `table[k]()`, `pick()()`, `spawn(f)`."""
+    node: ast.AST = mention
+    above = parent(node)
+    launcher = parent(above) if isinstance(above, ast.keyword) else above
+    if isinstance(launcher, ast.Call) and launcher.func is not node:
+        yield launcher
+    while (isinstance(above, ast.Subscript) and above.value is node) or call_of(node):
+        assert above is not None
+        if isinstance(above, ast.Call):
+            yield above
+        node, above = above, parent(above)

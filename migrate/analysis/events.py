@@ -1,0 +1,326 @@
+"""What a statement does to gradients: computes, reads, clears or applies them."""
+
+import ast
+import enum
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from . import values as v
+from .apex_names import MASTER_PARAMS, SCALE_LOSS
+from .bindings import assigned_value, reaching, uses_of
+from .guards import scales_by_itself
+from .modules import Scope, scope_of
+from .optimizers import Optimizer
+from .passes import Passes
+from .setups import clusters, scaled_optimizers
+from .syntax import (
+    ancestors,
+    arguments,
+    call_of,
+    constant,
+    find,
+    last_name,
+    parent,
+    receiver,
+    root_name,
+    statement_of,
+    walk_local,
+)
+
+Slots = frozenset[int]
+"""Optimizers by number. Those that one expression may be, by different paths, share a number."""
+
+_TOUCHES_GRADIENTS = re.compile(r"grad(?!ual|e$)|clip_", re.I)
+_NOT_A_READER = re.compile(
+    r"(no|zero|requires|enable|retain|set)_grad|autograd|GradScaler|checkpoint|gradient_acc"
+)
+_SYNC = re.compile(r"all_?reduce|(reduce|sync|average|sum|aggregate)_grad", re.I)
+_LINEAR = frozenset({"mul_", "div_", "detach_", "requires_grad_"})
+_INPUT_MAKERS = re.compile(
+    r"zeros|rand|Variable|uniform|requires_grad|clone|detach|empty|ones|tensor"
+)
+
+
+class Act(enum.Enum):
+    INITIALIZE = enum.auto()
+    BACKWARD = enum.auto()
+    BARE_BACKWARD = enum.auto()
+    STEP = enum.auto()
+    FOREIGN_STEP = enum.auto()
+    ZERO = enum.auto()
+    MAYBE_ZERO = enum.auto()
+    READ = enum.auto()
+    MAYBE_READ = enum.auto()
+    READ_IN_BLOCK = enum.auto()
+    SYNC = enum.auto()
+    UNSCALE = enum.auto()
+    UPDATE = enum.auto()
+    CALL = enum.auto()
+
+
+_CORE = frozenset({Act.INITIALIZE, Act.BACKWARD, Act.BARE_BACKWARD, Act.STEP, Act.FOREIGN_STEP})
+
+
+@dataclass(frozen=True)
+class Event:
+    act: Act
+    node: ast.AST
+    slots: Slots = frozenset()
+
+
+class Events:
+    def __init__(self, passes: Passes) -> None:
+        self.passes = passes
+        self.setup = setup = passes.setup
+        self.flow = setup.flow
+        self.scale_losses = setup.calls(SCALE_LOSS)
+        self._initializes = {i.call: i for i in setup.initializes}
+        spellings = [e for call in self.scale_losses for e in scaled_optimizers(call)]
+        matches = [setup.matching(e) for e in (*spellings, *(m.value for m in setup.step_mentions))]
+
+        def alternatives(first: Optimizer, second: Optimizer) -> bool:
+            together = any(first in found and second in found for found in matches)
+            return together and first.initialize is not second.initialize
+
+        self.optimizers = clusters(setup.own_optimizers, alternatives)
+        self.everything: Slots = frozenset(range(len(self.optimizers)))
+
+    def slots(self, *expressions: ast.expr) -> Slots:
+        found = [optimizer for e in expressions for optimizer in self.setup.matching(e)]
+        return frozenset(i for i, group in enumerate(self.optimizers) if set(group) & set(found))
+
+    def optimizers_in(self, event: Event) -> list[ast.expr]:
+        """The expressions by which an event names its optimizers."""
+        node = event.node
+        if not isinstance(node, ast.Call):
+            return []
+        if event.act is Act.BACKWARD:
+            return scaled_optimizers(node)
+        if event.act in (Act.STEP, Act.ZERO):
+            return [owner] if (owner := receiver(node)) is not None and self.slots(owner) else []
+        return [
+            c.args[0]
+            for c in find(ast.Call, node)
+            if c.args and MASTER_PARAMS in self.flow.externals(c.func)
+        ]
+
+    def of(self, root: ast.AST) -> list[Event]:
+        """In the order in which they happen."""
+        found: list[Event] = []
+        for node in walk_local(root):
+            if isinstance(node, ast.Call):
+                found += self._of_call(node)
+            elif isinstance(node, ast.Attribute) and node.attr in ("grad", "_grad"):
+                found += self._of_gradient(node)
+        return found
+
+    def acts_of(self, function: Scope) -> tuple[Act, ...]:
+        return self.flow.solver.ask(self._acts_of, function)
+
+    def _acts_of(self, function: Scope) -> Iterator[Act]:
+        for event in (
+            event for node in function.body or function.results for event in self.of(node)
+        ):
+            if event.act is Act.CALL and isinstance(event.node, ast.Call):
+                for site in self.flow.calls.callees(event.node):
+                    yield from self.acts_of(site.callee)
+            else:
+                yield event.act
+
+    def trains(self, function: Scope) -> bool:
+        return bool(_CORE.intersection(self.acts_of(function)))
+
+    def _of_call(self, call: ast.Call) -> Iterator[Event]:
+        name, owner = last_name(call.func), receiver(call)
+        if call in self._initializes:
+            own = self._initializes[call]
+            slots = (
+                i
+                for i, group in enumerate(self.optimizers)
+                if any(o.initialize is own for o in group)
+            )
+            yield Event(Act.INITIALIZE, call, frozenset(slots))
+        elif call in self.scale_losses:
+            yield Event(Act.BACKWARD, call, self.slots(*scaled_optimizers(call)) or self.everything)
+        elif call.func in self.setup.step_mentions and owner is not None:
+            yield Event(Act.STEP, call, self.slots(owner))
+        elif name == "zero_grad" and owner is not None and self.slots(owner):
+            yield Event(Act.ZERO, call, self.slots(owner))
+        elif name == "backward" and self.passes.is_backward(call):
+            if not scales_by_itself(call) and not self.in_block(call):
+                yield Event(Act.BARE_BACKWARD, call)
+        elif self._is_sync(call):
+            yield Event(Act.SYNC, call, self.everything)
+        elif sites := [s for s in self.flow.calls.callees(call) if self.passes.activity.enters(s)]:
+            if any([self.acts_of(site.callee) for site in sites]):
+                yield Event(Act.CALL, call, self._concerned(call))
+        elif name == "zero_grad" and owner is not None:
+            yield self._zeroing(call, owner)
+        elif name == "step" and owner is not None and self._is_foreign_optimizer(owner):
+            yield Event(Act.FOREIGN_STEP, call)
+        elif _TOUCHES_GRADIENTS.search(name) and name != "grad" and not _NOT_A_READER.search(name):
+            if self._takes_parameters(call):
+                yield Event(Act.READ, call, self._concerned(call))
+        elif self._is_opaque_callback(call):
+            yield Event(Act.MAYBE_READ, call, self._concerned(call))
+
+    def _zeroing(self, call: ast.Call, owner: ast.expr) -> Event:
+        owned = self._owned_by(owner)
+        if owned or (len(self.everything) == 1 and self.passes.is_model(owner)):
+            return Event(Act.ZERO, call, owned or self.everything)
+        return Event(Act.MAYBE_ZERO, call, self.everything)
+
+    def _owned_by(self, model: ast.expr) -> Slots:
+        trained = self.setup.optimizers.trained_models
+        return frozenset(
+            i
+            for i, group in enumerate(self.optimizers)
+            if any(last_name(model) in trained(o) for o in group)
+        )
+
+    def _concerned(self, call: ast.Call) -> Slots:
+        """The optimizers whose gradients a call is about, or all if it does not show."""
+        named = self.slots(*self.optimizers_in(Event(Act.READ, call)))
+        models = [receiver(c, "parameters", "named_parameters") for c in find(ast.Call, call)]
+        owned = [self._owned_by(model) for model in models if model is not None]
+        return named or (frozenset().union(*owned) if owned and all(owned) else self.everything)
+
+    def _takes_parameters(self, call: ast.Call) -> bool:
+        owner = receiver(call)
+        if owner is not None and not self.flow.externals(call.func):
+            return True
+        return bool(arguments(call)) and self.passes.kind(call) is None
+
+    def _is_opaque_callback(self, call: ast.Call) -> bool:
+        """Code that we cannot see is handed the model or the optimizer."""
+        if self.passes.kind(call) or any(
+            isinstance(x, v.Class) for x in self.flow.values(call.func)
+        ):
+            return False
+        if any(
+            name.startswith(("builtins.", "apex.", "torch.", "copy."))
+            for name in self.flow.externals(call.func)
+        ):
+            return False
+        return any(
+            receiver(given, "parameters", "named_parameters") is not None
+            or (isinstance(given, ast.Call) and MASTER_PARAMS in self.flow.externals(given.func))
+            or (
+                isinstance(given, ast.Name | ast.Attribute)
+                and (self.passes.is_model(given) or bool(self.slots(given)))
+            )
+            for given in arguments(call)
+        )
+
+    def _is_foreign_optimizer(self, owner: ast.expr) -> bool:
+        makers = self.flow.makers(self.flow.values(owner))
+        if any("sched" in text.lower() for text in (*makers, ast.unparse(owner))):
+            return False
+        return "opt" in ast.unparse(owner).lower() or any(
+            m.startswith("torch.optim.") for m in makers
+        )
+
+    def wraps_optimizer(self, step: ast.Call) -> bool:
+        """Whether what steps here was built around an initialized optimizer, by outside code."""
+        values = self.flow.values(receiver(step) or step)
+        built = [
+            x.call for x in values if isinstance(x, v.Returned) and x.call not in self._initializes
+        ]
+        return any(self.slots(given) for call in built for given in arguments(call)[:1])
+
+    def _is_sync(self, call: ast.Call) -> bool:
+        owner = receiver(call, "synchronize", "reduce")
+        if owner is not None and not arguments(call):
+            return bool(self.slots(owner)) or "reducer" in ast.unparse(owner).lower()
+        name = last_name(call.func)
+        about = " ".join([name, *map(ast.unparse, arguments(call))])
+        return bool(_SYNC.search(name) and re.search(r"grad|param|model", about))
+
+    def _of_gradient(self, node: ast.Attribute) -> Iterator[Event]:
+        if self.flow.externals(node) or call_of(node) or self._is_input(node.value):
+            return
+        used: ast.AST = node
+        while last_name(parent(used) or node) == "data" and isinstance(parent(used), ast.Attribute):
+            used = parent(used) or used
+        above = parent(used)
+        method = above.attr if isinstance(above, ast.Attribute) else ""
+        cleared = isinstance(node.ctx, ast.Store) and constant(assigned_value(node)) is None
+        if cleared or method == "zero_":
+            yield Event(Act.MAYBE_ZERO, node, self.everything)
+        elif not (_ignores_scale(above, method) or self._only_synced(node)):
+            yield Event(Act.READ, node, self._gradient_owner(node))
+
+    def _gradient_owner(self, node: ast.Attribute) -> Slots:
+        loops = [above for above in ancestors(node) if isinstance(above, ast.For)]
+        calls = find(ast.Call, loops[0].iter) if loops else []
+        return self._concerned(calls[-1]) if calls else self.everything
+
+    def _only_synced(self, node: ast.Attribute) -> bool:
+        """All-reducing gradients is linear, so it works on scaled ones."""
+        statement = statement_of(node)
+        listed = isinstance(statement, ast.Assign) and isinstance(statement.value, ast.ListComp)
+        uses = (
+            uses_of(statement.targets[0])
+            if isinstance(statement, ast.Assign) and listed
+            else [node]
+        )
+        return bool(uses) and all(
+            any(isinstance(above, ast.Call) and self._is_sync(above) for above in ancestors(use))
+            for use in uses
+        )
+
+    def _is_input(self, tensor: ast.expr, depth: int = 0) -> bool:
+        """An input that asks for its gradient. Apex left such gradients scaled, and so do we."""
+        if not isinstance(tensor, ast.Name) or depth > 2:
+            return False
+        for binding in reaching(tensor):
+            value = assigned_value(binding)
+            if value is not None and _INPUT_MAKERS.search(ast.unparse(value)):
+                return "Parameter" not in ast.unparse(value) and not self._is_optimized(tensor)
+            if isinstance(binding, ast.arg):
+                given = [
+                    site.argument(binding) for site in self.flow.calls.callers(scope_of(binding))
+                ]
+                if any(g is not None and self._is_input(g, depth + 1) for g in given):
+                    return True
+        statements = [
+            statement_of(n)
+            for n in scope_of(tensor).module.names[tensor.id]
+            if scope_of(n) is scope_of(tensor)
+        ]
+        asks = re.compile(
+            rf"\b{tensor.id}\.(requires_grad = True|requires_grad_\((True)?\)|retain_grad\()"
+        )
+        from_loop = any(
+            isinstance(a, ast.For) and "param" in ast.unparse(a.iter) for a in ancestors(tensor)
+        )
+        return not from_loop and any(
+            not isinstance(s, ast.For | ast.If | ast.With) and asks.search(ast.unparse(s))
+            for s in statements
+        )
+
+    def _is_optimized(self, tensor: ast.Name) -> bool:
+        calls = [
+            c for o in self.setup.own_optimizers for c in self.setup.optimizers.constructions(o)
+        ]
+        return any(
+            getattr(root_name(n), "id", "") == tensor.id for c in calls for n in find(ast.Name, c)
+        )
+
+    def in_block(self, node: ast.AST) -> bool:
+        return any(
+            isinstance(above, ast.With)
+            and any(item.context_expr in self.scale_losses for item in above.items)
+            for above in ancestors(node)
+        )
+
+
+def _ignores_scale(above: ast.AST | None, method: str) -> bool:
+    if isinstance(above, ast.Compare):
+        return constant(above.comparators[0]) is None
+    if isinstance(above, ast.AugAssign):
+        return isinstance(above.op, ast.Mult | ast.Div) and not any(
+            n.attr == "grad" for n in find(ast.Attribute, above.value)
+        )
+    return method in _LINEAR or method in ("shape", "size", "dtype", "device", "is_sparse")

@@ -1,0 +1,147 @@
+"""The conditions under which a setup has mixed precision switched on."""
+
+import ast
+import re
+
+from . import values as v
+from .apex_names import SCALE_LOSS
+from .availability import Availability
+from .bindings import sole_value
+from .initialize import Initialize
+from .setups import Setup
+from .syntax import branches, constant, dotted, find, last_name, parent, receiver, same
+
+_ABOUT_PRECISION = re.compile(
+    r"fp_?16|(?<![a-z])amp|apex|half|mixed|precision|opt_level|float16|O0", re.I
+)
+
+
+def is_about_precision(test: ast.expr) -> bool:
+    return bool(_ABOUT_PRECISION.search(ast.unparse(test)))
+
+
+def conjuncts(test: ast.expr, truth: bool = True) -> list[ast.expr]:
+    """Tests that all hold exactly when this one has the given truth."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return conjuncts(test.operand, not truth)
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == truth:
+        return [part for operand in test.values for part in conjuncts(operand, truth)]
+    return [test if truth else negation(test)]
+
+
+_OPPOSITES: dict[type[ast.cmpop], type[ast.cmpop]] = {
+    ast.Eq: ast.NotEq,
+    ast.Is: ast.IsNot,
+    ast.In: ast.NotIn,
+}
+_OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
+
+
+def negation(test: ast.expr) -> ast.expr:
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return test.operand
+    if isinstance(test, ast.Compare) and len(test.ops) == 1 and type(test.ops[0]) in _OPPOSITES:
+        return ast.Compare(test.left, [_OPPOSITES[type(test.ops[0])]()], test.comparators)
+    return ast.UnaryOp(ast.Not(), test)
+
+
+class Guards:
+    def __init__(self, setup: Setup, availability: Availability) -> None:
+        self.setup = setup
+        self.availability = availability
+        training = [i for i in setup.initializes if i.optimizers]
+        self._given = [self.around(i.call) + self.own_terms(i) for i in training]
+        self._assumed = [term for call in setup.calls(SCALE_LOSS) for term in self._exclusive(call)]
+
+    def around(self, node: ast.AST, outside: ast.AST | None = None) -> list[ast.expr]:
+        """The conditions on the way to a node, leaving out those that also lead to `outside`."""
+        shared = branches(outside) if outside else []
+        found: list[ast.expr] = []
+        for branch, truth in reversed(branches(node)):
+            test = self.availability.simplify(branch.test)
+            if (branch, truth) not in shared and not isinstance(test, bool):
+                found += conjuncts(test, truth)
+        return found
+
+    def own_terms(self, initialize: Initialize) -> list[ast.expr]:
+        """What the arguments of `initialize` add: `enabled`, and a level that is not O0."""
+        if initialize.never_casts:
+            return [ast.Constant(False)]
+        found: list[ast.expr] = []
+        if "enabled" in initialize.options and constant(initialize.options["enabled"]) is ...:
+            enabled = self.availability.simplify(initialize.options["enabled"])
+            found += [] if enabled is True else conjuncts(enabled or ast.Constant(False))
+        if "O0" in initialize.levels:
+            found += _not_o0(initialize.options["opt_level"])
+        return found
+
+    def truth_when_on(self, test: ast.expr) -> bool | None:
+        """What a test gives whenever the setup's scaler is enabled."""
+        simple = self.availability.simplify(test)
+        if isinstance(simple, bool):
+            return simple
+        if isinstance(simple, ast.UnaryOp) and isinstance(simple.op, ast.Not):
+            inner = self.truth_when_on(simple.operand)
+            return None if inner is None else not inner
+        if isinstance(simple, ast.BoolOp):
+            decisive = isinstance(simple.op, ast.Or)
+            truths = [self.truth_when_on(operand) for operand in simple.values]
+            return decisive if decisive in truths else None if None in truths else not decisive
+        for truth, claim in ((True, simple), (False, negation(simple))):
+            if any(self._equivalent(claim, term) for term in self._assumed):
+                return truth
+            if self._given and all(
+                any(self._equivalent(claim, t) for t in ts) for ts in self._given
+            ):
+                return truth
+        return None
+
+    def _exclusive(self, call: ast.Call) -> list[ast.expr]:
+        """A branch that scales by other means cannot be taken while Apex is in use."""
+        found: list[ast.expr] = []
+        for branch, truth in branches(call):
+            other = branch.orelse if truth else branch.body
+            if isinstance(other, list) and any(map(scales_by_itself, find(ast.Call, *other))):
+                found += conjuncts(branch.test, truth)
+        return found
+
+    def _equivalent(self, first: ast.expr, second: ast.expr) -> bool:
+        if same(first, second):
+            return is_about_precision(first) or self._same_value(first, second)
+        if isinstance(first, ast.Compare) and isinstance(second, ast.Compare):
+            alike = type(first.ops[0]) is type(second.ops[0]) and same(
+                first.comparators[0], second.comparators[0]
+            )
+            return alike and self._same_value(first.left, second.left)
+        return self._same_value(first, second)
+
+    def _same_value(self, first: ast.expr, second: ast.expr) -> bool:
+        if not all(dotted(node) and parent(node) for node in (first, second)):
+            return False
+        flow = self.setup.flow
+        ours = {value for value in flow.values(first) if v.has_identity(value)}
+        return is_about_precision(first) and not ours.isdisjoint(flow.values(second))
+
+
+def _not_o0(level: ast.expr) -> list[ast.expr]:
+    if isinstance(level, ast.IfExp):
+        body, orelse = constant(level.body), constant(level.orelse)
+        if ... not in (body, orelse):
+            return conjuncts(level.test, orelse == "O0")
+        if "O0" in (body, orelse):
+            chosen = level.body if orelse == "O0" else level.orelse
+            return conjuncts(level.test, orelse == "O0") + _not_o0(chosen)
+    return [ast.Compare(level, [ast.NotEq()], [ast.Constant("O0")])]
+
+
+def scales_by_itself(call: ast.Call) -> bool:
+    """`scaler.scale(loss).backward()`, or an engine's `model.backward(loss)`."""
+    owner = receiver(call, "backward")
+    if owner is None:
+        return False
+    scaled = receiver(sole_value(owner), "scale") is not None
+    return scaled or (
+        bool(call.args)
+        and "loss" not in last_name(owner).lower()
+        and "loss" in ast.unparse(call.args[0])
+    )

@@ -1,0 +1,151 @@
+"""Tells which expressions are the optimizers that `amp.initialize` was given."""
+
+import ast
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from . import values as v
+from .bindings import sole_value
+from .flow import Flow, Values
+from .initialize import Initialize
+from .modules import scope_of
+from .syntax import arguments, dotted, find, last_name, receiver, same, unique
+
+
+@dataclass(eq=False)
+class Optimizer:
+    """One argument of one `initialize`. It stands for a whole list if we cannot see the items."""
+
+    initialize: Initialize
+    index: int
+    expression: ast.expr
+    identity: dict[v.Value, None] = field(default_factory=dict)
+    is_list: bool = False
+
+
+class Optimizers:
+    def __init__(self, flow: Flow, initializes: Iterable[Initialize]) -> None:
+        self.flow = flow
+        self.all: list[Optimizer] = []
+        for initialize in initializes:
+            for index, expression in enumerate(initialize.optimizers):
+                values = flow.values(expression)
+                is_list = isinstance(expression, ast.Starred) or _is_list(values)
+                items = flow.items(values) if is_list else ()
+                identity = dict.fromkeys(x for x in (*values, *items) if _identifies(x))
+                self.all.append(Optimizer(initialize, index, expression, identity, is_list))
+
+    def matching(self, expression: ast.expr) -> list[Optimizer]:
+        """The initialized optimizers that this may be, or may be a list of."""
+        values = self.flow.values(expression)
+        values += self.flow.items(x for x in values if isinstance(x, v.Container))
+        marks = [x for x in values if isinstance(x, v.Initialized) and x.role == "optimizer"]
+        indexed = {mark.call for mark in marks if mark.index is not None}
+        marks = [mark for mark in marks if mark.index is not None or mark.call not in indexed]
+        marked = [
+            optimizer
+            for optimizer in self.all
+            for mark in marks
+            if mark.call is optimizer.initialize.call
+            and (mark.index in (None, optimizer.index) or len(optimizer.initialize.optimizers) == 1)
+        ]
+        settled = {optimizer.initialize for optimizer in marked}
+        others = [o for o in self.all if o.initialize not in settled and self._is(values, o)]
+        return unique(marked + others)
+
+    def adopt(self, expression: ast.expr, optimizer: Optimizer) -> None:
+        """Learn another spelling of an optimizer that reached it by a way that we cannot follow."""
+        optimizer.identity.update(dict.fromkeys(filter(_identifies, self.flow.values(expression))))
+
+    def _is(self, values: Values, optimizer: Optimizer) -> bool:
+        shared = [value for value in values if value in optimizer.identity]
+        if not shared:
+            return False
+        # Everything that one factory returns has the factory's insides in common.
+        ours, theirs = self._factory_calls(values), self._factory_calls(optimizer.identity)
+        return not any(
+            factory in theirs and not calls & theirs[factory] for factory, calls in ours.items()
+        )
+
+    def _factory_calls(self, values: Iterable[v.Value]) -> dict[object, set[ast.Call]]:
+        found: dict[object, set[ast.Call]] = {}
+        for origin in map(v.origin, values):
+            if isinstance(origin, v.Returned):
+                for site in self.flow.calls.resolved(origin.call):
+                    found.setdefault(site.callee, set()).add(origin.call)
+        return found
+
+    def constructions(self, optimizer: Optimizer) -> list[ast.Call]:
+        """The calls that may have built it, wrappers and factories included."""
+        return [value.call for value in optimizer.identity if isinstance(value, v.Returned)]
+
+    def trained_models(self, optimizer: Optimizer) -> set[str]:
+        """How the models whose parameters it got are spelled where it was built."""
+        given = [a for call in self.constructions(optimizer) for a in arguments(call)[:2]]
+        return {last_name(owner) for argument in given for owner in _parameter_owners(argument)}
+
+    def holds_exactly(self, optimizer: Optimizer, model: ast.expr) -> bool:
+        """Whether it surely has every trainable parameter of the model, and no others."""
+        calls = [c for c in self.constructions(optimizer) if not self._is_factory(c)]
+        model_values = set(filter(v.has_identity, self.flow.values(model)))
+        owners = [
+            _all_parameters_of(arguments(call)[0]) if arguments(call) else None for call in calls
+        ]
+        module = scope_of(optimizer.expression).module
+        return (
+            bool(owners)
+            and "add_param_group" not in module.attributes
+            and all(o and model_values.intersection(self.flow.values(o)) for o in owners)
+        )
+
+    def _is_factory(self, call: ast.Call) -> bool:
+        return last_name(call.func) == "initialize" or any(
+            site.callee.name != "__init__" for site in self.flow.calls.resolved(call)
+        )
+
+
+def _identifies(value: v.Value) -> bool:
+    return v.has_identity(value) and not isinstance(value, v.Initialized)
+
+
+def _is_list(values: Values) -> bool:
+    return any(isinstance(value, v.Container) for value in values)
+
+
+def _parameter_owners(expression: ast.expr, depth: int = 0) -> list[ast.expr]:
+    owners = [
+        receiver(call, "parameters", "named_parameters") for call in find(ast.Call, expression)
+    ]
+    found = [owner for owner in owners if owner]
+    if not found and depth < 3:
+        for name in find(ast.Name, expression):
+            value = sole_value(name)
+            found += [name] if value is name or depth == 0 else []
+            found += [] if value is name else _parameter_owners(value, depth + 1)
+    return found
+
+
+def _all_parameters_of(expression: ast.expr) -> ast.expr | None:
+    """`model`, given `model.parameters()` or parameter groups that split it in two."""
+    expression = sole_value(expression)
+    if owner := receiver(expression, "parameters", "named_parameters"):
+        return owner if dotted(owner) else None
+    if isinstance(expression, ast.Call) and last_name(expression.func) == "list":
+        return _all_parameters_of(expression.args[0]) if expression.args else None
+    if isinstance(expression, ast.Call) and last_name(expression.func) == "filter":
+        trainable = last_name(getattr(expression.args[0], "body", expression)) == "requires_grad"
+        return _all_parameters_of(expression.args[1]) if trainable else None
+    if isinstance(expression, ast.List) and len(expression.elts) == 2:
+        halves = [find(ast.ListComp, group) for group in expression.elts]
+        if all(len(half) == 1 and len(half[0].generators[0].ifs) == 1 for half in halves):
+            first, second = (half[0].generators[0] for half in halves)
+            opposite = any(
+                same(ast.UnaryOp(ast.Not(), a.ifs[0]), b.ifs[0])
+                for a, b in ((first, second), (second, first))
+            )
+            return (
+                _all_parameters_of(first.iter)
+                if opposite and same(first.iter, second.iter)
+                else None
+            )
+    return None

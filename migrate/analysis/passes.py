@@ -1,0 +1,247 @@
+"""Recognises forward passes, and what else a statement sets off."""
+
+import ast
+import enum
+import re
+from collections.abc import Iterator
+
+from . import values as v
+from .flow import Values, is_self
+from .modules import Scope, scope_of
+from .setups import Setup
+from .syntax import (
+    Loop,
+    arguments,
+    dotted,
+    find,
+    last_name,
+    parent,
+    receiver,
+    walk_local,
+)
+from .torch_ops import LOWERED, MODULE_METHODS, NO_WEIGHTS
+
+_NETWORK_NAME = re.compile(
+    r"(^|_)(model|net|network|teacher|student|backbone|encoder|decoder|generator|discriminator"
+    r"|classifier|vgg\d*|ema|module)s?($|_[a-z0-9]{1,4}$|_ema$|_old$)|^net[A-Z]$|[a-z]net$",
+    re.I,
+)
+_FACTORY_NAME = re.compile(
+    r"^_?(get|build|make|create|load|save|init|set|is|has|update|reset|add)_"
+)
+_LOSS_NAME = re.compile(r"loss|crit", re.I)
+_DATA = re.compile(r"loader|iter|batch|data|tqdm|bar\b|progress|\bdl\b|_dl\b|examples|_set\b", re.I)
+_MODULE_BASES = ("Module", "Model", "Sequential", "ModuleList", "DataParallel", "Net")
+_WRITES = frozenset({"copy_", "add_", "mul_", "lerp_", "clamp_", "sub_", "div_", "addcdiv_"})
+
+
+class Kind(enum.Enum):
+    MODEL = "an initialized model, or a part of it"
+    NETWORK = "some other network"
+    CRITERION = "a loss module, or a layer without weights"
+
+
+class Effect(enum.Enum):
+    MODEL = enum.auto()
+    NETWORK = enum.auto()
+    MATMUL = enum.auto()
+    TRAINS = enum.auto()
+    LOADS_DATA = enum.auto()
+    WRITES_WEIGHTS = enum.auto()
+
+
+class Passes:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.flow = flow = setup.flow
+        self.activity = setup.activity
+        given = [x for i in setup.initializes for m in i.models for x in flow.values(m)]
+        given += flow.items(x for x in given if isinstance(x, v.Container))
+        self._models = dict.fromkeys(filter(v.has_identity, given))
+        self._calls = {i.call for i in setup.initializes}
+        self._kinds: dict[ast.Call, Kind | None] = {}
+
+    def is_model(self, expression: ast.expr) -> bool:
+        return any(
+            value in self._models
+            or (
+                isinstance(value, v.Initialized)
+                and value.role == "model"
+                and value.call in self._calls
+            )
+            or self.flow.classes.may_share_instance(value, self._models)
+            for value in self.flow.values(expression)
+        )
+
+    def is_part_of_model(self, expression: ast.expr) -> bool:
+        while not self.is_model(expression):
+            if not isinstance(expression, ast.Attribute | ast.Subscript):
+                return False
+            expression = expression.value
+        return True
+
+    def kind(self, call: ast.Call) -> Kind | None:
+        """What is called, if it is a module. Functions and methods of the project give None."""
+        if call not in self._kinds:
+            self._kinds[call] = self._classify(call)
+        return self._kinds[call]
+
+    def _classify(self, call: ast.Call) -> Kind | None:
+        callee = receiver(call, "forward", "__call__") or call.func
+        name, values = last_name(callee), self.flow.values(callee)
+        if name in MODULE_METHODS or not arguments(call):
+            return None
+        if any(isinstance(x, v.Class | v.Super) for x in values):
+            return None
+        if any(isinstance(x, v.Callable | v.Partial) for x in values):
+            return None
+        if self.is_model(callee) or self._wraps_model(values):
+            return Kind.MODEL
+        if any(isinstance(x, v.External) for x in values):
+            return None
+        built = self._built_as(values)
+        if built is Kind.NETWORK or (built is None and not _LOSS_NAME.search(name)):
+            owner = callee.value if isinstance(callee, ast.Attribute | ast.Subscript) else None
+            if owner is not None and built and self.is_part_of_model(owner):
+                return Kind.MODEL
+            used = not isinstance(parent(call), ast.Expr) and not _FACTORY_NAME.match(name)
+            if owner is not None and used and self.is_model(owner):
+                return Kind.MODEL
+        if built or any(isinstance(x, v.Instance) for x in values) or _FACTORY_NAME.match(name):
+            return built
+        if _LOSS_NAME.search(name):
+            return Kind.CRITERION
+        return Kind.NETWORK if callee is not call.func or _NETWORK_NAME.search(name) else None
+
+    def _built_as(self, values: Values) -> Kind | None:
+        names = [
+            value.node.name
+            for value in values
+            if isinstance(value, v.Instance) and self.is_module_class(value.node)
+        ]
+        makers = self.flow.makers(values)
+        names += [m.rpartition(".")[2] for m in makers if re.match(r"torch\.nn\.(\w+\.)*[A-Z]", m)]
+        names += [m for m in makers if re.search(r"\.models\.|create_model|Model\w*\.from_pre", m)]
+        if not names:
+            return None
+        networks = [n for n in names if not (_LOSS_NAME.search(n) or n in NO_WEIGHTS)]
+        return Kind.NETWORK if networks else Kind.CRITERION
+
+    def is_module_class(self, node: ast.ClassDef) -> bool:
+        bases = self.flow.classes.outside_bases(node)
+        return any(base.endswith(_MODULE_BASES) for base in bases) or bool(
+            bases and self.flow.classes.method(node, "forward")
+        )
+
+    def _wraps_model(self, values: Values) -> bool:
+        """A module of the project that was built around the model: `WithLoss(model, criterion)`."""
+        return any(
+            isinstance(x, v.Instance)
+            and x.site is not None
+            and self.is_module_class(x.node)
+            and any(map(self.is_model, arguments(x.site)))
+            for x in values
+        )
+
+    def is_torch_op(self, call: ast.Call) -> bool:
+        """A function of torch, or a method of something that is not the project's."""
+        names = self.flow.externals(call.func)
+        if names:
+            return any(name.startswith("torch.") for name in names)
+        return isinstance(call.func, ast.Attribute) and not self.flow.calls.resolved(call)
+
+    def effects(self, node: ast.AST) -> set[Effect]:
+        """All that evaluating a statement or an expression does, its callees included."""
+        return set(self._effects(node))
+
+    def effects_of(self, function: Scope) -> tuple[Effect, ...]:
+        return self.flow.solver.ask(self._function_effects, function)
+
+    def _function_effects(self, function: Scope) -> Iterator[Effect]:
+        for node in function.body or function.results:
+            yield from self._effects(node)
+        if function.yields:  # the body runs later, outside any region around the call
+            yield Effect.LOADS_DATA
+
+    def _effects(self, root: ast.AST) -> Iterator[Effect]:
+        for node in walk_local(root):
+            if isinstance(node, ast.Call):
+                yield from self._call_effects(node)
+            elif isinstance(node, ast.MatMult):
+                yield Effect.MATMUL
+            elif isinstance(node, Loop) and is_data_loop(node):
+                yield Effect.LOADS_DATA
+            elif isinstance(node, ast.Attribute) and node.attr == "data":
+                yield from [Effect.WRITES_WEIGHTS] * isinstance(node.ctx, ast.Store)
+
+    def _call_effects(self, call: ast.Call) -> Iterator[Effect]:
+        name, owner = last_name(call.func), receiver(call)
+        kind = self.kind(call)
+        if kind in (Kind.MODEL, Kind.NETWORK):
+            yield Effect.MODEL if kind is Kind.MODEL else Effect.NETWORK
+        if call in self._calls or self.is_backward(call) or call.func in self.setup.step_mentions:
+            yield Effect.TRAINS
+        elif name == "step" and owner is not None and "opt" in ast.unparse(owner).lower():
+            yield Effect.TRAINS
+        elif name in LOWERED and self.is_torch_op(call):
+            yield Effect.MATMUL
+        elif name in ("next", "DataLoader") and not find(ast.Attribute, *call.args[:1]):
+            yield Effect.LOADS_DATA
+        elif name == "load_state_dict" or (name in _WRITES and _is_weight(owner)):
+            yield Effect.WRITES_WEIGHTS
+        for site in self.flow.calls.callees(call):
+            if site.callee.name == "__init__":
+                continue
+            if self.activity.enters(site):
+                inner = self.effects_of(site.callee)
+                yield from self._seen_from_outside(inner, call, site.callee)
+            elif kind is Kind.CRITERION:
+                yield from (
+                    e for e in self.effects_of(site.callee) if e in (Effect.MATMUL, Effect.NETWORK)
+                )
+
+    def _seen_from_outside(
+        self, inner: tuple[Effect, ...], call: ast.Call, callee: Scope
+    ) -> Iterator[Effect]:
+        owner = receiver(call)
+        of_network = callee.owner_class and self.is_module_class(callee.owner_class)
+        if owner is None or not of_network or Effect.TRAINS in inner:
+            yield from inner
+        elif {Effect.MODEL, Effect.NETWORK, Effect.MATMUL} & set(inner):
+            # `model.generate(x)` is one pass, whatever loops it has inside.
+            yield Effect.MODEL if self.is_part_of_model(owner) else Effect.NETWORK
+
+    def is_backward(self, call: ast.Call) -> bool:
+        name = last_name(call.func)
+        if name == "grad":
+            return "torch.autograd.grad" in self.flow.externals(call.func)
+        owner = receiver(call)
+        if name != "backward" or (owner is not None and is_self(owner)):
+            return False
+        return not self.flow.calls.resolved(call)
+
+    def is_pass(self, call: ast.Call) -> bool:
+        """Whether the call is a forward pass or leads to one."""
+        return bool({Effect.MODEL, Effect.NETWORK} & set(self._call_effects(call)))
+
+    def is_model_call(self, call: ast.Call) -> bool:
+        """`model(x)` itself, whose outputs Apex cast back to fp32 at O2 and O3."""
+        callee = receiver(call, "forward") or call.func
+        return self.kind(call) is Kind.MODEL and self.is_model(callee)
+
+
+def is_data_loop(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
+    if isinstance(loop, ast.While):
+        return False
+    source = loop.iter
+    counts = isinstance(source, ast.Call) and dotted(source.func) == "range"
+    parts = receiver(source, "items", "keys", "values") is not None
+    in_module = scope_of(loop).name == "forward"
+    return not (counts or parts or in_module) and bool(_DATA.search(ast.unparse(source)))
+
+
+def _is_weight(owner: ast.expr | None) -> bool:
+    text = ast.unparse(owner) if owner is not None else ""
+    return (
+        bool(re.search(r"\.data\b|weight|param|^(p|w|slow|ema\w*)\b", text)) and "grad" not in text
+    )

@@ -1,0 +1,209 @@
+"""The files of a project, parsed only when a question needs them."""
+
+import ast
+import re
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ..sources import Tree, UnreadableSource
+from .modules import Module, module_of
+from .syntax import constant, dotted, parent, unique
+
+_WORD_BYTES = bytes(c if c > 127 or chr(c).isalnum() or c == 95 else 32 for c in range(256))
+# A file of the same name elsewhere in the project never stands in for these.
+_LIBRARIES = frozenset({"torch", "torchvision", "numpy", "apex", "ampmigrate"}) | frozenset(
+    sys.stdlib_module_names
+)
+
+
+@dataclass(frozen=True)
+class Unparsed:
+    path: Path
+    line: int
+    reason: str
+
+
+class Project:
+    def __init__(self, tree: Tree, parsed: dict[Path, Module] | None = None) -> None:
+        self.tree = tree
+        self.parsed: dict[Path, Module] = dict(parsed or {})
+        self.unparsed: dict[Path, Unparsed] = {}
+        self._files = frozenset(tree.files)
+        self._located: dict[tuple[Path, str], Path | None] = {}
+        self._imported: dict[Module, list[Module]] = {}
+        self._searches: dict[tuple[str, str], list[Module]] = {}
+
+    def module(self, path: Path) -> Module | None:
+        if path not in self.parsed and path not in self.unparsed and path in self._files:
+            try:
+                self.parsed[path] = Module(self.tree.read(path))
+            except UnreadableSource as error:
+                self.unparsed[path] = Unparsed(path, error.line, error.reason)
+            except SyntaxError as error:
+                self.unparsed[path] = Unparsed(path, error.lineno or 1, error.msg)
+            except (ValueError, RecursionError, MemoryError) as error:
+                self.unparsed[path] = Unparsed(path, 1, str(error) or "nested too deeply")
+        return self.parsed.get(path)
+
+    @cached_property
+    def _word_index(self) -> dict[bytes, list[Path]]:
+        index: dict[bytes, list[Path]] = defaultdict(list)
+        for path in self.tree.files:
+            for word in set(self.tree.raw(path).translate(_WORD_BYTES).split()):
+                index[word].append(path)
+        return index
+
+    def files_with(self, word: str) -> list[Path]:
+        if word.isascii():
+            return self._word_index.get(word.encode(), [])
+        return [path for path in self.tree.files if not self.tree.raw(path).isascii()]
+
+    def search(self, word: str, pattern: str = "") -> list[Module]:
+        """The modules that have the word and match the pattern, in which `{}` is the word."""
+        if (word, pattern) not in self._searches:
+            paths = self.files_with(word)
+            if pattern and word.isascii():
+                regex = re.compile(pattern.replace("{}", word).encode())
+                paths = [path for path in paths if regex.search(self.tree.raw(path))]
+            self._searches[word, pattern] = [m for path in paths if (m := self.module(path))]
+        return self._searches[word, pattern]
+
+    def mentions(self, identifier: str) -> list[ast.Name | ast.Attribute]:
+        return [node for module in self.search(identifier) for node in module.mentions(identifier)]
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        """Everything importable, as a path without `.py`, by its last part."""
+        found: dict[Path, None] = {}
+        for path in self.tree.files:
+            found[path.with_suffix("")] = None
+            folder = path.parent
+            while folder not in found and folder.is_relative_to(self.tree.root):
+                found[folder] = None
+                folder = folder.parent
+        by_stem: dict[str, list[Path]] = defaultdict(list)
+        for path in found:
+            by_stem[path.name].append(path)
+        return by_stem
+
+    def child(self, location: Path, name: str) -> Path | None:
+        wanted = location / name
+        return wanted if wanted in self._by_stem.get(name, ()) else None
+
+    def module_at(self, location: Path) -> Module | None:
+        return self.module(location / "__init__.py") or self.module(
+            location.with_name(location.name + ".py")
+        )
+
+    def locate(self, importer: Module, name: str, level: int = 0) -> Path | None:
+        """Where an import leads inside the project, as a path without `.py`."""
+        folder = importer.path.parent
+        if level:
+            base = importer.path.parents[min(level, len(importer.path.parents)) - 1]
+            return self._descend(base, name.split(".") if name else [])
+        if (importer.path, name) not in self._located:
+            self._located[importer.path, name] = self._absolute(importer, folder, name.split("."))
+        return self._located[importer.path, name]
+
+    def _descend(self, base: Path | None, parts: list[str]) -> Path | None:
+        for part in parts:
+            base = base and self.child(base, part)
+        return base
+
+    def _absolute(self, importer: Module, folder: Path, parts: list[str]) -> Path | None:
+        if parts[0] in _LIBRARIES:
+            return None
+        tops = [
+            top
+            for top in self._by_stem.get(parts[0], ())
+            if self._descend(top, parts[1:]) and top != importer.path.with_suffix("")
+        ]
+        visible = [top for top in tops if folder.is_relative_to(top.parent)]
+        if visible:
+            # Inside a package a sibling is not importable by its bare name, unless run as a script.
+            outside_packages = [t for t in visible if t.parent / "__init__.py" not in self._files]
+            return self._descend(max(outside_packages or visible, key=_depth), parts[1:])
+        # Scripts extend sys.path, and src layouts get installed: take the nearest namesake.
+        if b"sys.path" not in self.tree.raw(importer.path):
+            tops = [top for top in tops if top.parent / "__init__.py" not in self._files]
+        nearest = max(tops, key=lambda top: (_shared(top, folder), -_depth(top)), default=None)
+        return self._descend(nearest, parts[1:])
+
+    def imported_by(self, module: Module) -> list[Module]:
+        """The project's modules that this one imports."""
+        if module not in self._imported:
+            locations = []
+            for node in module.imports:
+                if isinstance(node, ast.Import):
+                    locations += [self.locate(module, alias.name) for alias in node.names]
+                elif base := self.locate(module, node.module or "", node.level):
+                    locations += [base, *(self.child(base, alias.name) for alias in node.names)]
+            packages = [location.parent for location in locations if location]
+            found = (self.module_at(location) for location in [*locations, *packages] if location)
+            self._imported[module] = unique(m for m in found if m and m is not module)
+        return self._imported[module]
+
+    def importers(self, module: Module) -> list[Module]:
+        stem = module.path.parent.name if module.path.stem == "__init__" else module.path.stem
+        candidates = (
+            self.search(stem, r"(import|from)\b[^#]*?\b{}\b") if stem.isidentifier() else []
+        )
+        return [other for other in candidates if module in self.imported_by(other)]
+
+    def import_closure(self, modules: list[Module]) -> list[Module]:
+        found = dict.fromkeys(modules)
+        pending = list(found)
+        while pending:
+            for imported in self.imported_by(pending.pop()):
+                if imported not in found:
+                    found[imported] = None
+                    pending.append(imported)
+        return list(found)
+
+    def is_script(self, module: Module) -> bool:
+        """A program to run, whose functions nobody else calls."""
+        runs = any(
+            isinstance(statement, ast.For | ast.While)
+            or is_main_guard(statement)
+            or _is_call(statement)
+            for statement in module.tree.body
+        )
+        return runs and not self.importers(module)
+
+    def describe(self, node: ast.AST, seen_from: ast.AST | None = None) -> str:
+        """`line 3`, or `utils/train.py:3` when that is another file."""
+        module = module_of(node)
+        line = getattr(node, "lineno", 1)
+        if seen_from is not None and module_of(seen_from) is module:
+            return f"line {line}"
+        return f"{self.relative(module.path)}:{line}"
+
+    def relative(self, path: Path) -> str:
+        root = self.tree.root
+        return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
+def is_main_guard(statement: ast.AST) -> bool:
+    test = statement.test if isinstance(statement, ast.If) else None
+    return (
+        isinstance(test, ast.Compare)
+        and dotted(test.left) == "__name__"
+        and constant(test.comparators[0]) == "__main__"
+        and isinstance(parent(statement), ast.Module)
+    )
+
+
+def _is_call(statement: ast.stmt) -> bool:
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    return isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
+
+
+def _depth(path: Path) -> int:
+    return len(path.parts)
+
+
+def _shared(first: Path, second: Path) -> int:
+    return sum(1 for folder in first.parents if second.is_relative_to(folder))

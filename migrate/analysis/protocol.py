@@ -1,0 +1,93 @@
+"""Plays a trace against GradScaler's rules, to prove a plan or to say where it breaks."""
+
+import enum
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from .events import Act, Event, Slots
+from .trace import Trace
+
+
+class Grads(enum.Enum):
+    NONE = enum.auto()
+    SCALED = enum.auto()
+    STALE_SCALE = enum.auto()
+    """Scaled, by a factor that an `update()` may have changed since."""
+    TRUE = enum.auto()
+
+
+class Stage(enum.Enum):
+    READY = enum.auto()
+    UNSCALED = enum.auto()
+    STEPPED = enum.auto()
+
+
+State = tuple[tuple[Grads, Stage], ...]
+"""By optimizer."""
+
+
+@dataclass
+class Outcome:
+    gradients: dict[Event, dict[int, set[Grads]]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(set))
+    )
+    """What each event may find, by optimizer."""
+    faults: dict[Event, str] = field(default_factory=dict)
+
+    def finds(self, event: Event, grads: Grads) -> Slots:
+        return frozenset(slot for slot in event.slots if grads in self.gradients[event][slot])
+
+
+def play(trace: Trace, optimizers: int) -> Outcome:
+    outcome = Outcome()
+    start: State = ((Grads.NONE, Stage.READY),) * optimizers
+    pending, seen = [(0, start)], {(0, start)}
+    for node, state in pending:
+        for following in sorted(trace.following[node]):
+            event = trace.events[following]
+            assert event is not None
+            for slot in event.slots:
+                outcome.gradients[event][slot].add(state[slot][0])
+            if fault := _fault(event, state):
+                outcome.faults.setdefault(event, fault)
+            after = tuple(
+                _next(event.act, *each) if slot in event.slots else each
+                for slot, each in enumerate(state)
+            )
+            if (following, after) not in seen:
+                seen.add((following, after))
+                pending.append((following, after))
+    return outcome
+
+
+def _next(act: Act, grads: Grads, stage: Stage) -> tuple[Grads, Stage]:
+    if act is Act.INITIALIZE:
+        return Grads.NONE, Stage.READY
+    if act is Act.BACKWARD:
+        return grads if grads is Grads.STALE_SCALE else Grads.SCALED, Stage.READY
+    if act is Act.ZERO or (act is Act.MAYBE_ZERO and grads is not Grads.SCALED):
+        return Grads.NONE, stage
+    if act is Act.UPDATE:
+        return Grads.STALE_SCALE if grads is Grads.SCALED else grads, Stage.READY
+    if act in (Act.UNSCALE, Act.STEP) and grads is not Grads.NONE:
+        return Grads.TRUE, Stage.UNSCALED if act is Act.UNSCALE else Stage.STEPPED
+    return grads, stage
+
+
+def _fault(event: Event, state: State) -> str | None:
+    own = [state[slot] for slot in sorted(event.slots)]
+    if event.act is Act.UPDATE:
+        idle = all(stage is Stage.READY for _, stage in own)
+        return "`update()` could run with no step before it" if idle else None
+    for grads, stage in own:
+        if event.act is Act.BACKWARD and stage is not Stage.READY:
+            return "a backward pass can follow gradients that were already unscaled"
+        if event.act is Act.SYNC and stage is Stage.UNSCALED:
+            return "gradients are read before they are all-reduced"
+        if event.act in (Act.UNSCALE, Act.STEP) and grads is Grads.STALE_SCALE:
+            return "the scale can change while these gradients wait for their step"
+        if event.act is Act.UNSCALE and grads is Grads.TRUE:
+            return "gradients could be unscaled twice"
+        if event.act is Act.STEP and grads is Grads.TRUE and stage is not Stage.UNSCALED:
+            return "the optimizer can step twice on the same gradients"
+    return None

@@ -1,0 +1,163 @@
+"""Groups `initialize` calls with everything that depends on them."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+from .activity import Activity
+from .apex_names import INITIALIZE, MASTER_PARAMS, SCALE_LOSS
+from .flow import Flow
+from .initialize import Initialize, listed, read_initialize
+from .modules import Module, module_of, place, scope_of
+from .optimizers import Optimizer, Optimizers
+from .references import Reference
+from .syntax import argument, call_of, last_name, unique
+
+_Item = TypeVar("_Item")
+CAST_NAMES = frozenset(
+    {"float_function", "half_function", "promote_function", "disable_casts"}
+    | {"register_float_function", "register_half_function", "register_promote_function"}
+)
+
+
+@dataclass(eq=False)
+class Setup:
+    """Migrated whole or not at all. Without an `initialize` it holds the orphaned uses."""
+
+    flow: Flow
+    optimizers: Optimizers
+    initializes: list[Initialize]
+    uses: list[Reference] = field(default_factory=list)
+    activities: dict[Initialize, Activity] = field(default_factory=dict)
+
+    @property
+    def anchor(self) -> ast.AST:
+        return self.initializes[0].call if self.initializes else self.uses[0].node
+
+    @cached_property
+    def own_optimizers(self) -> list[Optimizer]:
+        return [o for o in self.optimizers.all if o.initialize in self.initializes]
+
+    def calls(self, name: str) -> list[ast.Call]:
+        return [use.call for use in self.uses if use.name == name and use.call]
+
+    def matching(self, expression: ast.expr) -> list[Optimizer]:
+        return [o for o in self.optimizers.matching(expression) if o in self.own_optimizers]
+
+    @cached_property
+    def step_mentions(self) -> list[ast.Attribute]:
+        """`optimizer.step` of an initialized optimizer, anywhere in the project."""
+        if not self.calls(SCALE_LOSS):
+            return []
+        modules = self.flow.project.search("step", r"\.step\b")
+        mentions = [node for module in modules for node in module.attributes.get("step", ())]
+        return [m for m in mentions if isinstance(m.ctx, ast.Load) and self.matching(m.value)]
+
+    @cached_property
+    def activity(self) -> Activity:
+        anchors: list[ast.AST] = [*self.calls(SCALE_LOSS)]
+        anchors += [mention for mention in self.step_mentions if call_of(mention)]
+        if not anchors and len(self.initializes) == 1:
+            return self.activities[self.initializes[0]]
+        return Activity(self.flow, [i.call for i in self.initializes], anchors)
+
+    @property
+    def modules(self) -> list[Module]:
+        nodes = [*(i.call for i in self.initializes), *(use.node for use in self.uses)]
+        return unique(map(module_of, nodes))
+
+    def merged(self, other: Setup) -> Setup:
+        initializes = sorted(self.initializes + other.initializes, key=lambda i: place(i.call))
+        uses = sorted(unique(self.uses + other.uses), key=lambda use: place(use.node))
+        return Setup(
+            self.flow, self.optimizers, initializes, uses, self.activities | other.activities
+        )
+
+
+def find_setups(flow: Flow, references: list[Reference]) -> list[Setup]:
+    starts = [r for r in references if r.name in (INITIALIZE, "apex.amp.init") and r.call]
+    initializes = [read_initialize(flow, r.call, r.name != INITIALIZE) for r in starts if r.call]
+    optimizers = Optimizers(flow, initializes)
+    activities = {i: Activity(flow, [i.call]) for i in initializes}
+    uses = [r for r in references if r.is_amp and r not in starts and not is_cast(r)]
+    owners = {use: _owners(use, optimizers, activities) for use in uses}
+    for use in uses:
+        if not owners[use]:  # perhaps it shares an optimizer with a use that found its owner
+            owners[use] = _owners(use, optimizers, activities, guess=True)
+
+    def linked(first: Initialize, second: Initialize) -> bool:
+        return (
+            first.scope is second.scope
+            or activities[first].covers(second.call)
+            or any(first in found and second in found for found in owners.values())
+        )
+
+    setups = [
+        Setup(
+            flow,
+            optimizers,
+            group,
+            [use for use in uses if set(owners[use]) & set(group)],
+            {i: activities[i] for i in group},
+        )
+        for group in clusters(initializes, linked)
+    ]
+    orphans = [use for use in uses if not owners[use]]
+    by_file = clusters(orphans, lambda a, b: module_of(a.node) is module_of(b.node))
+    return setups + [Setup(flow, optimizers, [], group) for group in by_file]
+
+
+def is_cast(reference: Reference) -> bool:
+    return reference.is_amp and reference.name.rpartition(".")[2] in CAST_NAMES
+
+
+def scaled_optimizers(call: ast.Call) -> list[ast.expr]:
+    return listed(argument(call, 1, "optimizers") or argument(call, None, "optimizer"))
+
+
+def _owners(
+    use: Reference,
+    optimizers: Optimizers,
+    activities: dict[Initialize, Activity],
+    guess: bool = False,
+) -> list[Initialize]:
+    given: list[ast.expr] = []
+    if use.call and use.name == SCALE_LOSS:
+        given = scaled_optimizers(use.call)
+    elif use.call and use.name == MASTER_PARAMS:
+        given = use.call.args[:1]
+    matches = [optimizers.matching(expression) for expression in given]
+    if given and all(matches):
+        return unique(optimizer.initialize for found in matches for optimizer in found)
+    training = [i for i in activities if i.optimizers] or list(activities)
+    scope = scope_of(use.node)
+    owners = [i for i in training if scope in activities[i]]
+    if not owners and guess:
+        project = optimizers.flow.project
+        owners = [i for i in training if i.scope.module is scope.module]
+        owners = owners or [
+            i for i in training if scope.module in project.import_closure([i.scope.module])
+        ]
+        owners = owners or ([] if project.is_script(scope.module) else training)
+    if use.name == SCALE_LOSS:
+        candidates = [o for o in optimizers.all if o.initialize in owners]
+        for expression, found in zip(given, matches, strict=True):
+            namesakes = [o for o in candidates if last_name(o.expression) == last_name(expression)]
+            for optimizer in [] if found else namesakes or candidates:
+                optimizers.adopt(expression, optimizer)
+    return owners
+
+
+def clusters(items: Iterable[_Item], linked: Callable[[_Item, _Item], bool]) -> list[list[_Item]]:
+    """The connected groups, each in the order of the items."""
+    ordered = list(items)
+    groups: list[list[_Item]] = []
+    for item in ordered:
+        joined = [g for g in groups if any(linked(item, o) or linked(o, item) for o in g)]
+        groups = [group for group in groups if not any(group is j for j in joined)]
+        groups.append(sorted([*(o for group in joined for o in group), item], key=ordered.index))
+    return sorted(groups, key=lambda group: ordered.index(group[0]))

@@ -1,0 +1,53 @@
+"""Answers questions that depend on each other, by iterating to a fixed point on demand."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
+_Question = tuple[Callable[..., Iterable[Any]], tuple[Hashable, ...]]
+
+# Past this depth questions queue up instead of nesting, which spares Python's stack.
+_MAX_NESTING = 25
+# A helper that is called with everything would otherwise make every answer huge.
+_MAX_ITEMS = 400
+
+
+class Solver:
+    """Answers only ever grow, so cycles (recursion, loops) settle."""
+
+    def __init__(self) -> None:
+        self._answers: dict[_Question, tuple[Any, ...]] = {}
+        self._askers: dict[_Question, dict[_Question, None]] = {}
+        self._stale: dict[_Question, None] = {}
+        self._stack: list[_Question] = []
+
+    def ask(self, rule: Callable[..., Iterable[_Item]], *about: Hashable) -> tuple[_Item, ...]:
+        question = (rule, about)
+        if question not in self._answers:
+            self._answers[question] = ()
+            self._askers[question] = {}
+            if len(self._stack) < _MAX_NESTING:
+                self._evaluate(question)
+            else:
+                self._stale[question] = None
+        if self._stack:
+            self._askers[question][self._stack[-1]] = None
+        else:
+            while self._stale:
+                stale = next(iter(self._stale))
+                del self._stale[stale]
+                self._evaluate(stale)
+        return self._answers[question]
+
+    def _evaluate(self, question: _Question) -> None:
+        rule, about = question
+        self._stack.append(question)
+        try:
+            found = list(rule(*about))
+        finally:
+            self._stack.pop()
+        known = self._answers[question]
+        merged = tuple(dict.fromkeys((*known, *found)))[:_MAX_ITEMS]
+        if len(merged) > len(known):
+            self._answers[question] = merged
+            self._stale.update(self._askers[question])

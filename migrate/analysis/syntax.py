@@ -1,0 +1,267 @@
+"""Questions about the shape of a syntax tree whose nodes know their parents."""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Loop = ast.For | ast.AsyncFor | ast.While
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+Jump = ast.Return | ast.Continue | ast.Break
+
+_Node = TypeVar("_Node", bound=ast.AST)
+_Item = TypeVar("_Item")
+
+_BLOCK_FIELDS = ("body", "orelse", "finalbody")
+_PURE_CALLS = frozenset(
+    {"bool", "get", "getattr", "hasattr", "int", "float", "is_available", "isinstance", "len"}
+    | {"lower", "upper", "startswith", "str", "keys", "format", "device_count"}
+)
+
+
+def parent(node: ast.AST) -> ast.AST | None:
+    found: ast.AST | None = node.__dict__.get("parent")
+    return found
+
+
+def ancestors(node: ast.AST) -> Iterator[ast.AST]:
+    above = parent(node)
+    while above is not None:
+        yield above
+        above = parent(above)
+
+
+def local_ancestors(node: ast.AST) -> Iterator[ast.AST]:
+    """The ancestors inside the same function, class or module body."""
+    for above in ancestors(node):
+        if isinstance(above, Definition | ast.Lambda | ast.Module):
+            return
+        yield above
+
+
+def within(node: ast.AST, outer: ast.AST) -> bool:
+    return node is outer or any(above is outer for above in ancestors(node))
+
+
+def statement_of(node: ast.AST) -> ast.stmt:
+    if isinstance(node, ast.stmt):
+        return node
+    return next(above for above in ancestors(node) if isinstance(above, ast.stmt))
+
+
+def enclosing_statements(node: ast.AST) -> list[ast.stmt]:
+    """The node's statement, then each one around it up to the top of its function."""
+    first = statement_of(node)
+    return [first, *(above for above in local_ancestors(first) if isinstance(above, ast.stmt))]
+
+
+def block_of(statement: ast.stmt) -> list[ast.stmt]:
+    owner = parent(statement)
+    for name in _BLOCK_FIELDS:
+        block: list[ast.stmt] = getattr(owner, name, [])
+        if statement in block:
+            return block
+    raise ValueError("the statement is in no block")
+
+
+def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
+    """The blocks of a compound statement, in source order."""
+    clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    found = [getattr(statement, "body", []), *(clause.body for clause in clauses)]
+    found += [getattr(statement, "orelse", []), getattr(statement, "finalbody", [])]
+    return [block for block in found if isinstance(block, list) and block]
+
+
+def header_expressions(statement: ast.stmt) -> list[ast.AST]:
+    """What a statement evaluates itself, leaving out the statements nested in it."""
+    if isinstance(statement, Definition):
+        return []
+    if not blocks(statement):
+        return [statement]
+    children = ast.iter_child_nodes(statement)
+    return [child for child in children if isinstance(child, ast.expr | ast.withitem)]
+
+
+def walk_local(node: ast.AST) -> list[ast.AST]:
+    """The nodes that run with this one, children first. Nested definitions do not run."""
+    cached: list[ast.AST] | None = node.__dict__.get("local_nodes")
+    if cached is None:
+        cached, stack = [], [node]
+        while stack:
+            current = stack.pop()
+            cached.append(current)
+            if not isinstance(current, Definition):
+                stack.extend(ast.iter_child_nodes(current))
+        cached.reverse()
+        node.__dict__["local_nodes"] = cached
+    return cached
+
+
+def find(kind: type[_Node], *roots: ast.AST) -> list[_Node]:
+    return [node for root in roots for node in walk_local(root) if isinstance(node, kind)]
+
+
+def targets_in(node: ast.AST) -> list[ast.Name | ast.Attribute]:
+    """The names and attributes that are assigned to."""
+    paths = (n for n in walk_local(node) if isinstance(n, ast.Name | ast.Attribute))
+    return [path for path in paths if isinstance(path.ctx, ast.Store)]
+
+
+def start(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+
+
+def end(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
+
+
+def branches(node: ast.AST) -> list[tuple[ast.If | ast.IfExp, bool]]:
+    """Each `if` around the node, innermost first, with the truth of its test there."""
+    found: list[tuple[ast.If | ast.IfExp, bool]] = []
+    child = node
+    for above in local_ancestors(node):
+        if isinstance(above, ast.If) and child is not above.test:
+            found.append((above, child in above.body))
+        elif isinstance(above, ast.IfExp) and child is not above.test:
+            found.append((above, child is above.body))
+        child = above
+    return found
+
+
+def exclusive(first: ast.AST, second: ast.AST) -> bool:
+    """Whether the two lie in opposite branches of one `if`."""
+    taken = dict(branches(first))
+    return any(taken.get(test, truth) != truth for test, truth in branches(second))
+
+
+def loops_around(node: ast.AST) -> list[ast.AST]:
+    return [above for above in local_ancestors(node) if isinstance(above, Loop)]
+
+
+def may_follow(later: ast.AST, earlier: ast.AST) -> bool:
+    """Whether `later` can run after `earlier`, both being in one function."""
+    if start(later) >= end(earlier) and not exclusive(later, earlier):
+        return True
+    return any(within(later, loop) for loop in loops_around(earlier))
+
+
+def dominates(statement: ast.stmt, node: ast.AST) -> bool:
+    """Whether the node lies in or under a later statement of the same block."""
+    block = block_of(statement)
+    later = block[block.index(statement) + 1 :]
+    return any(above in later for above in (node, *ancestors(node)))
+
+
+def common_run(nodes: Sequence[ast.AST]) -> list[ast.stmt]:
+    """The shortest run of sibling statements that holds all the nodes; [] if none does."""
+    chains = [enclosing_statements(node) for node in nodes]
+    for candidate in chains[0]:
+        block = block_of(candidate)
+        hits = [next((s for s in chain if s in block), None) for chain in chains]
+        if all(hits):
+            places = [block.index(hit) for hit in hits if hit]
+            return block[min(places) : max(places) + 1]
+    return []
+
+
+def dotted(node: ast.AST) -> str | None:
+    """`a.b.c` for a chain of attributes on a name."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute) and (base := dotted(node.value)):
+        return f"{base}.{node.attr}"
+    return None
+
+
+def last_name(node: ast.AST) -> str:
+    """The identifier that a name, an attribute or a subscript of one ends in."""
+    if isinstance(node, ast.Subscript):
+        key = constant(node.slice)
+        return key if isinstance(key, str) else last_name(node.value)
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def root_name(node: ast.AST) -> ast.Name | None:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node if isinstance(node, ast.Name) else None
+
+
+def constant(node: ast.AST | None) -> object:
+    """The value of a literal, or Ellipsis for anything else."""
+    return node.value if isinstance(node, ast.Constant) else ...
+
+
+def receiver(call: ast.AST, *methods: str) -> ast.expr | None:
+    """`x` in `x.method(...)`, for one of the given methods or, given none, for any."""
+    if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+        return call.func.value if not methods or call.func.attr in methods else None
+    return None
+
+
+def call_of(node: ast.AST) -> ast.Call | None:
+    """The call in which the node is the thing called."""
+    above = parent(node)
+    return above if isinstance(above, ast.Call) and above.func is node else None
+
+
+def arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
+def argument(call: ast.Call, position: int | None, name: str | None = None) -> ast.expr | None:
+    for keyword in call.keywords:
+        if name is not None and keyword.arg == name:
+            return keyword.value
+    if position is None or position >= len(call.args):
+        return None
+    if any(isinstance(given, ast.Starred) for given in call.args[: position + 1]):
+        return None
+    return call.args[position]
+
+
+def parameters(function: Function | ast.Lambda) -> list[ast.arg]:
+    return [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
+
+
+def default_of(function: Function | ast.Lambda, parameter: ast.arg) -> ast.expr | None:
+    spec = function.args
+    pairs = [
+        *zip(reversed([*spec.posonlyargs, *spec.args]), reversed(spec.defaults), strict=False),
+        *zip(spec.kwonlyargs, spec.kw_defaults, strict=True),
+    ]
+    return next((default for name, default in pairs if name is parameter), None)
+
+
+def decorator_names(function: Function) -> list[str]:
+    return [last_name(d.func if isinstance(d, ast.Call) else d) for d in function.decorator_list]
+
+
+def is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(constant(statement.value), str)
+
+
+def is_pure(node: ast.AST) -> bool:
+    """Whether evaluating it once more, or not at all, changes nothing."""
+    return not find(ast.NamedExpr, node) and all(
+        last_name(call.func) in _PURE_CALLS or last_name(call.func).startswith(("is_", "has_"))
+        for call in find(ast.Call, node)
+    )
+
+
+def same(first: ast.AST, second: ast.AST) -> bool:
+    return ast.unparse(first) == ast.unparse(second)
+
+
+def unique(items: Iterable[_Item]) -> list[_Item]:
+    return list(dict.fromkeys(items))
+
+
+def shallow_copy(node: _Node) -> _Node:
+    """A node with the same children, and no place in any file."""
+    made = type(node)(**dict(ast.iter_fields(node)))
+    made.__dict__["lineno"] = 0  # ast.unparse looks for type comments by line
+    return made

@@ -1,0 +1,58 @@
+"""Checks a rewritten file before anything is written."""
+
+import ast
+import warnings
+from collections import Counter
+
+from pyflakes import checker, messages
+
+from ..analysis.modules import Module, parse
+
+_UNDEFINED = (messages.UndefinedName, messages.UndefinedLocal, messages.UndefinedExport)
+
+
+def fault_in(module: Module, text: str) -> str | None:
+    """What is wrong with the new text that was not wrong with the old."""
+    if (error := _compile_error(text)) and not _compile_error(module.source.text):
+        return f"the result does not compile ({error})"
+    try:
+        module.source.encode(text)
+    except UnicodeError:
+        return "the result does not fit the file's encoding"
+    if undefined := _undefined(text):
+        added = undefined - _undefined(module.source.text)
+        known = set(module.names) - {name for name in added if _was_bound(module, name)}
+        if new := sorted(name for name in added if name not in known):
+            return f"the result leaves `{new[0]}` undefined"
+    return None
+
+
+def _was_bound(module: Module, name: str) -> bool:
+    """False for a name that only a star import could have supplied."""
+    scopes = [module.scope]
+    for scope in scopes:
+        scopes += scope.inner
+    return any(name in scope.bindings for scope in scopes)
+
+
+def _compile_error(text: str) -> str | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            compile(parse(text), "<rewritten>", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError) as error:
+        return str(error)
+    return None
+
+
+def _undefined(text: str) -> Counter[str]:
+    tree = parse(text)
+    # With a star import in the file pyflakes stops reporting undefined names.
+    tree.body = [
+        s for s in tree.body if not (isinstance(s, ast.ImportFrom) and s.names[0].name == "*")
+    ]
+    try:
+        found = checker.Checker(tree, withDoctest=False).messages
+    except RecursionError:
+        return Counter()
+    return Counter(str(m.message_args[0]) for m in found if isinstance(m, _UNDEFINED))

@@ -1,0 +1,213 @@
+"""The vocabulary of edits. Rules collect them here; nothing is rendered until all are known."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from ..analysis.modules import Module, Scope, module_of, scope_of
+from ..analysis.syntax import Function, ancestors, parameters
+from .layout import layout_of
+
+
+@dataclass(frozen=True)
+class Moved:
+    """A node as it was before it was replaced, for use in its new place."""
+
+    node: ast.AST
+
+
+Part = str | ast.AST | Moved
+"""Text as it stands, or a node of the file, which brings its own edits with it."""
+Line = str | tuple[Part, ...]
+"""One new line. Each leading tab stands for one level of indentation."""
+
+_ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+Item = TypeVar("Item")
+
+
+@dataclass
+class StatementEdit:
+    above_comments: list[Line] = field(default_factory=list)
+    before: list[Line] = field(default_factory=list)
+    after: list[Line] = field(default_factory=list)
+    substitute: list[Line] | None = None
+    keep_only: list[list[ast.stmt]] | None = None
+    wraps: list[tuple[ast.stmt, Line]] = field(default_factory=list)
+    """The `with` blocks that open here: the last statement of each, and its header."""
+
+
+@dataclass
+class FileEdits:
+    spans: dict[tuple[int, int], list[tuple[Part, ...]]] = field(default_factory=dict)
+    statements: dict[ast.stmt, StatementEdit] = field(default_factory=dict)
+    imports: dict[str, None] = field(default_factory=dict)
+    """Lines that the top of the file needs."""
+    torch_users: dict[Scope, None] = field(default_factory=dict)
+
+
+class Edits:
+    def __init__(self) -> None:
+        self.files: dict[Module, FileEdits] = defaultdict(FileEdits)
+
+    def replace(self, node: ast.AST, *parts: Part) -> None:
+        """Replace an expression. The node itself may be a part, and replacements stack."""
+        module = module_of(node)
+        layers = self.files[module].spans.setdefault(module.span(node), [])
+        if parts not in layers:
+            layers.append(parts)
+        self._note_torch(node, [parts])
+
+    def call_method(self, node: ast.expr, call: str) -> None:
+        """`x` becomes `x.float()`."""
+        if isinstance(node, _ATOMS):
+            self.replace(node, node, call)
+        elif self._parenthesized(node):
+            self._insert(node, self._closing(node) + 1, call)
+        else:
+            self.replace(node, "(", node, ")" + call)
+
+    def add_argument(self, call: ast.Call, text: str, position: int | None = None) -> None:
+        self._add_item(call, module_of(call).span(call.func)[1], text, position)
+
+    def add_parameter(self, function: Function, text: str, position: int | None = None) -> None:
+        if position is None and function.args.kwarg:
+            spec = function.args
+            markers = bool(spec.posonlyargs) + bool(spec.vararg or spec.kwonlyargs)
+            position = len(parameters(function)) + markers
+        self._add_item(function, module_of(function).span(function)[0], text, position)
+
+    def add_decorator(self, function: Function, decorator: str) -> None:
+        """Below any others, so that `staticmethod` stays outermost."""
+        layout, offset = layout_of(module_of(function)), module_of(function).span(function)[0]
+        indent = layout.text[layout.line_start(offset) : offset]
+        self._insert(function, offset, f"@{decorator}{layout.newline}{indent}")
+
+    def add_decorator_above(self, other: ast.expr, decorator: str) -> None:
+        layout = layout_of(module_of(other))
+        offset = layout.code.rindex("@", 0, module_of(other).span(other)[0])
+        indent = layout.text[layout.line_start(offset) : offset]
+        self._insert(other, offset, f"@{decorator}{layout.newline}{indent}")
+
+    def before(self, statement: ast.stmt, *lines: Line, above_comments: bool = False) -> None:
+        edit = self._edit(statement, lines)
+        _extend_once(edit.above_comments if above_comments else edit.before, lines)
+
+    def after(self, statement: ast.stmt, *lines: Line) -> None:
+        _extend_once(self._edit(statement, lines).after, lines)
+
+    def substitute(self, statement: ast.stmt, *lines: Line) -> None:
+        self._edit(statement, lines).substitute = list(lines)
+
+    def remove(self, statement: ast.stmt) -> None:
+        """Remove a statement, and any `if` or `try` that this leaves empty."""
+        self.substitute(statement)
+
+    def keep_only(self, statement: ast.stmt, *kept: list[ast.stmt]) -> None:
+        """Replace a compound statement by some of its blocks."""
+        if any(kept):
+            self._edit(statement, ()).keep_only = [block for block in kept if block]
+        else:
+            self.remove(statement)
+
+    def wrap(self, run: Sequence[ast.stmt], header: Line) -> None:
+        """Indent sibling statements under a header. Of two equal runs the first is outside."""
+        _extend_once(self._edit(run[0], [header]).wraps, [(run[-1], header)])
+
+    def require(self, node: ast.AST, line: str) -> None:
+        """Have this line among the imports of the node's file."""
+        self.files[module_of(node)].imports[line] = None
+        if "torch." in line:
+            self.files[module_of(node)].torch_users[module_of(node).scope] = None
+
+    def is_dropped(self, node: ast.AST) -> bool:
+        """Whether the node lies in a statement or branch that goes away."""
+        statements = self.files[module_of(node)].statements if module_of(node) in self.files else {}
+        chain = [node, *ancestors(node)]
+        for above in chain:
+            edit = statements.get(above) if isinstance(above, ast.stmt) else None
+            if edit and edit.substitute == []:
+                return True
+            if (
+                edit
+                and edit.keep_only
+                and not any(s in chain for kept in edit.keep_only for s in kept)
+            ):
+                return True
+        return False
+
+    def is_edited(self, statement: ast.stmt) -> bool:
+        """Whether the statement is already removed, substituted or unwrapped."""
+        file = self.files.get(module_of(statement))
+        edit = file.statements.get(statement) if file else None
+        return bool(edit and (edit.substitute is not None or edit.keep_only))
+
+    def include(self, other: "Edits") -> None:
+        for module, theirs in other.files.items():
+            ours = self.files[module]
+            ours.imports.update(theirs.imports)
+            ours.torch_users.update(theirs.torch_users)
+            for span, layers in theirs.spans.items():
+                known = ours.spans.setdefault(span, [])
+                known += [layer for layer in layers if layer not in known]
+            for statement, edit in theirs.statements.items():
+                merged = ours.statements.setdefault(statement, StatementEdit())
+                _extend_once(merged.above_comments, edit.above_comments)
+                _extend_once(merged.before, edit.before)
+                _extend_once(merged.after, edit.after)
+                _extend_once(merged.wraps, edit.wraps)
+                if edit.substitute is not None:
+                    merged.substitute = edit.substitute
+                merged.keep_only = edit.keep_only or merged.keep_only
+
+    def _edit(self, statement: ast.stmt, lines: Sequence[Line]) -> StatementEdit:
+        self._note_torch(statement, lines)
+        return self.files[module_of(statement)].statements.setdefault(statement, StatementEdit())
+
+    def _note_torch(self, node: ast.AST, lines: Sequence[Line]) -> None:
+        parts = [part for line in lines for part in ((line,) if isinstance(line, str) else line)]
+        if any(isinstance(part, str) and "torch." in part for part in parts):
+            self.files[module_of(node)].torch_users[scope_of(node)] = None
+
+    def _insert(self, node: ast.AST, offset: int, text: str) -> None:
+        layers = self.files[module_of(node)].spans.setdefault((offset, offset), [])
+        if (text,) not in layers:
+            layers.append((text,))
+        self._note_torch(node, [text])
+
+    def _add_item(self, node: ast.AST, after: int, text: str, position: int | None) -> None:
+        layout = layout_of(module_of(node))
+        opening = layout.code.index("(", after)
+        items = layout.items(opening)
+        position = len(items) if position is None else position
+        if not items:
+            self._insert(node, opening + 1, text)
+        elif position == 0:
+            self._insert(node, items[0][0], f"{text}, ")
+        else:
+            first, last = items[position - 1]
+            lead = layout.text[layout.line_start(first) : first]
+            one_per_line = not lead.strip() and not layout.text[last : layout.line_end(last)].strip(
+                ", \t\r\n"
+            )
+            self._insert(
+                node, last, f",{layout.newline}{lead}{text}" if one_per_line else f", {text}"
+            )
+
+    def _closing(self, node: ast.expr) -> int:
+        code, last = layout_of(module_of(node)).code, module_of(node).span(node)[1]
+        return last + len(code[last:]) - len(code[last:].lstrip())
+
+    def _parenthesized(self, node: ast.expr) -> bool:
+        """In brackets of its own, as the receiver in `(a + b).sum()` is."""
+        above = next(ancestors(node))
+        code = layout_of(module_of(node)).code
+        return isinstance(above, ast.Attribute) and code[self._closing(node)] == ")"
+
+
+def _extend_once(known: list[Item], lines: Sequence[Item]) -> None:
+    """Setups that share code ask for the same edit there."""
+    size = len(lines)
+    if not any(known[i : i + size] == list(lines) for i in range(len(known))):
+        known += lines

@@ -1,0 +1,368 @@
+"""Turns a file's edits into its new text."""
+
+import ast
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import takewhile
+
+from ..analysis.modules import LINE, Module
+from ..analysis.syntax import ancestors, blocks, is_pure, parent
+from .layout import indent_of, is_blank, is_comment, layout_of, reindent, reveal
+from .plan import FileEdits, Line, Moved, Part, StatementEdit
+
+_ABOUT_APEX = re.compile(
+    r"apex|\bamp\b|fp16|float16|mixed.precision|noqa|pylint|type:|pragma", re.I
+)
+_NO_EDIT = StatementEdit()
+
+
+@dataclass
+class _Row:
+    """A statement, or several that share a line, with the comments and blank lines above it."""
+
+    statements: list[ast.stmt]
+    trivia: list[str]
+    lines: list[str]
+
+
+@dataclass
+class _Clause:
+    """`else:` or another header, with its block."""
+
+    block: list[ast.stmt]
+    header: list[str]
+    body: list[str]
+    indent: str
+    one_line: list[str] | None = None
+    """The clause as written, if its block shares the header's line and needs no splitting."""
+
+    @property
+    def empty(self) -> bool:
+        return all(is_blank(line) or is_comment(line) for line in self.body)
+
+
+def render(module: Module, edits: FileEdits) -> str:
+    return _Renderer(module, edits).file()
+
+
+class _Renderer:
+    def __init__(self, module: Module, edits: FileEdits) -> None:
+        self.module = module
+        self.edits = edits
+        self.layout = layout_of(module)
+        self.newline = self.layout.newline
+        self.spans = sorted(edits.spans, key=lambda span: (span[0], span[0] < span[1], -span[1]))
+        self.dirty = {above for node in edits.statements for above in (node, *ancestors(node))}
+
+    def file(self) -> str:
+        body, text = self.module.tree.body, self.layout.text
+        result = "".join(self._block(body, 0, len(text), ""))
+        if not text.endswith(("\n", "\r")):
+            result = result.removesuffix(self.newline)
+        return reveal(result)
+
+    def _text(self, first: int, last: int, skip: tuple[int, int] | None = None) -> str:
+        """A stretch of the file with the expression edits in it."""
+        pieces, cursor = [], first
+        for span in self.spans:
+            inside = first < span[0] < last if span[0] == span[1] else span[1] <= last
+            if span[0] >= cursor and inside and span != skip:
+                pieces += [self.layout.text[cursor : span[0]], self._replacement(span)]
+                cursor = span[1]
+        return "".join(pieces) + self.layout.text[cursor:last]
+
+    def _replacement(self, span: tuple[int, int]) -> str:
+        layers = self.edits.spans[span]
+        if span[0] == span[1]:
+            return "".join(self._parts(layer) for layer in layers)
+        text = self._text(*span, skip=span)
+        # Whole replacements go first, so that a `.float()` lands on their result.
+        for layer in sorted(layers, key=lambda parts: any(self._is(p, span) for p in parts)):
+            text = "".join(text if self._is(p, span) else self._parts((p,)) for p in layer)
+        return text
+
+    def _is(self, part: Part, span: tuple[int, int]) -> bool:
+        return isinstance(part, ast.AST) and self.module.span(part) == span
+
+    def _parts(self, parts: tuple[Part, ...]) -> str:
+        return "".join(map(self._part, parts))
+
+    def _part(self, part: Part) -> str:
+        if isinstance(part, Moved):
+            span = self.module.span(part.node)
+            return self._text(*span, skip=span)
+        return part if isinstance(part, str) else self._text(*self.module.span(part))
+
+    def _lines(self, first: int, last: int) -> list[str]:
+        lines = LINE.findall(self._text(first, last))
+        if lines and not lines[-1].endswith(("\n", "\r")):
+            lines[-1] += self.newline
+        return lines
+
+    def _new(self, lines: list[Line], indent: str) -> list[str]:
+        made = []
+        for line in lines:
+            text = self._parts((line,) if isinstance(line, str) else line)
+            level = len(text) - len(text.lstrip("\t"))
+            text = indent + self.layout.indent_unit * level + text[level:] if text else ""
+            made += LINE.findall(text + self.newline)
+        return made
+
+    def _first(self, statement: ast.stmt) -> int:
+        decorators = getattr(statement, "decorator_list", None)
+        if decorators:
+            return self.layout.code.rindex("@", 0, self.module.span(decorators[0])[0])
+        return self.module.span(statement)[0]
+
+    def _last(self, statement: ast.stmt) -> int:
+        """The end of the statement's last line, and of comments that still lie in its block."""
+        last = self.layout.line_end(self.module.span(statement)[1])
+        if blocks(statement):
+            return self._past_comments(last, self._indent_at(self._first(statement)))
+        return last
+
+    def _past_comments(self, offset: int, indent: str) -> int:
+        cursor = offset
+        while cursor < len(self.layout.text):
+            line = self.layout.text[cursor : self.layout.line_end(cursor)]
+            cursor += len(line)
+            if is_comment(line) and len(indent_of(line)) > len(indent):
+                offset = cursor
+            elif not is_blank(line):
+                break
+        return offset
+
+    def _indent_at(self, offset: int) -> str:
+        return indent_of(self.layout.text[self.layout.line_start(offset) : offset])
+
+    def _block(self, block: list[ast.stmt], first: int, last: int, indent: str) -> list[str]:
+        rows: list[_Row] = []
+        cursor = first
+        for sharing in self._share_lines(block):
+            begin = max(cursor, self.layout.line_start(self._first(sharing[0])))
+            trivia = self._lines(cursor, begin)
+            cursor = self._last(sharing[-1])
+            inline = begin > self.layout.line_start(self._first(sharing[0]))
+            if not inline and not any(statement in self.dirty for statement in sharing):
+                rows.append(_Row(sharing, trivia, self._lines(begin, cursor)))
+                continue
+            for statement in sharing:
+                alone = len(sharing) == 1 and not inline
+                comment = self._comment(statement) if statement is sharing[-1] else ""
+                rows.append(
+                    _Row([statement], trivia, self._statement(statement, indent, alone, comment))
+                )
+                trivia = []
+        return self._join(self._wrap(rows, indent), self._lines(cursor, last), indent)
+
+    def _share_lines(self, block: list[ast.stmt]) -> list[list[ast.stmt]]:
+        groups: list[list[ast.stmt]] = []
+        for statement in block:
+            previous = self.module.span(groups[-1][-1])[1] if groups else None
+            if previous and self._same_logical_line(previous, self._first(statement)):
+                groups[-1].append(statement)
+            else:
+                groups.append([statement])
+        return groups
+
+    def _same_logical_line(self, first: int, last: int) -> bool:
+        between = re.sub(r"\\(\r\n|\r|\n)", "", self.layout.code[first:last])
+        return "\n" not in between and "\r" not in between
+
+    def _comment(self, statement: ast.stmt) -> str:
+        last = self.module.span(statement)[1]
+        rest = self.layout.text[last : self.layout.line_end(last)].rstrip("\r\n")
+        return rest.replace(";", "", rest.lstrip().startswith(";")) if "#" in rest else ""
+
+    def _statement(self, statement: ast.stmt, indent: str, alone: bool, comment: str) -> list[str]:
+        edit = self.edits.statements.get(statement, _NO_EDIT)
+        if edit.substitute is not None:
+            lines = self._new(edit.substitute, indent)
+            if lines and not blocks(statement) and not _ABOUT_APEX.search(comment):
+                lines[-1] = lines[-1].rstrip("\r\n") + comment + self.newline
+            return lines
+        if blocks(statement):
+            return self._compound(statement, edit, indent)
+        if alone:
+            return self._lines(
+                self.layout.line_start(self._first(statement)), self._last(statement)
+            )
+        return self._new([(statement, comment)], indent)
+
+    def _wrap(self, rows: list[_Row], indent: str) -> list[_Row]:
+        """Fold each wrapped run into one row. What goes before or after the run stays outside."""
+        wraps = [
+            (first, next(i for i, row in enumerate(rows) if last in row.statements), header)
+            for first, row in enumerate(rows)
+            for last, header in self.edits.statements.get(row.statements[0], _NO_EDIT).wraps
+        ]
+        covered = {i: rows[i] for i in range(len(rows))}
+        for first, last, header in sorted(reversed(wraps), key=lambda wrap: wrap[1] - wrap[0]):
+            run = [covered.pop(i) for i in range(first, last + 1) if i in covered]
+            trivia, run[0].trivia = run[0].trivia, []
+            body = self._join(run, [], indent, outer_lines=False)
+            if body:
+                body = self._new([header], indent) + reindent(
+                    body, indent, indent + self.layout.indent_unit
+                )
+            covered[first] = _Row([s for row in run for s in row.statements], trivia, body)
+        return [covered[i] for i in sorted(covered)]
+
+    def _join(
+        self, rows: list[_Row], tail: list[str], indent: str, outer_lines: bool = True
+    ) -> list[str]:
+        out: list[str] = []
+        after_removal = False
+        for row in [*rows, _Row([], tail, [])]:
+            trivia, lines = list(row.trivia), row.lines
+            if row.statements:
+                opening = self.edits.statements.get(row.statements[0], _NO_EDIT)
+                closing = self.edits.statements.get(row.statements[-1], _NO_EDIT)
+                if outer_lines or row is not rows[0]:
+                    at = len(trivia) - len(_attached(trivia)) if out or indent else len(trivia)
+                    trivia[at:at] = self._new(opening.above_comments, indent)
+                    lines = self._new(opening.before, indent) + lines
+                if outer_lines or row is not rows[-1]:
+                    lines = lines + self._new(closing.after, indent)
+                attached = _attached(trivia)
+                about_it = len(attached) <= 3 and _ABOUT_APEX.search("".join(attached))
+                if not lines and about_it and (out or indent):
+                    del trivia[-len(attached) :]
+            if after_removal:
+                spare = _blank_run(reversed(out)) if out else len(trivia)
+                del trivia[: min(spare, _blank_run(trivia))]
+                if not row.statements and not trivia:
+                    del out[len(out) - _blank_run(reversed(out)) :]
+            out += trivia + lines
+            after_removal = not lines
+        return out
+
+    def _compound(self, statement: ast.stmt, edit: StatementEdit, indent: str) -> list[str]:
+        clauses = self._clauses(statement, indent)
+        first, others = clauses[0], clauses[1:]
+        if edit.keep_only:
+            return self._unwrapped(
+                clauses, edit.keep_only, indent, not isinstance(statement, ast.Try)
+            )
+        if first.empty and isinstance(statement, ast.Try):
+            return self._unwrapped(clauses, [statement.orelse, statement.finalbody], indent, False)
+        if isinstance(statement, ast.If):
+            others = [clause for clause in others if not clause.empty]
+            if first.empty and not others and is_pure(statement.test):
+                return []
+            if first.empty and others and others[0].header:
+                test = self._negated(statement.test)
+                return self._new([("if ", *test, ":")], indent) + others[0].body
+        lines = []
+        for clause in (first, *others):
+            filler = self._new(["pass"], clause.indent) if clause.empty else []
+            lines += clause.one_line or clause.header + filler + clause.body
+        return lines
+
+    def _negated(self, test: ast.expr) -> tuple[Part, ...]:
+        if self.module.span(test) not in self.edits.spans:
+            if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+                return (
+                    ("(", test.operand, ")") if test.lineno != test.end_lineno else (test.operand,)
+                )
+            if isinstance(test, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
+                return ("not ", test)
+        return ("not (", test, ")")
+
+    def _unwrapped(
+        self, clauses: list[_Clause], kept: list[list[ast.stmt]], indent: str, comments: bool = True
+    ) -> list[str]:
+        lines: list[str] = []
+        for clause in clauses:
+            if any(clause.block is block for block in kept):
+                body = reindent(clause.body, clause.indent, indent)
+                if not clause.header:
+                    body = self._standalone(clause.block[0], indent)
+                lines += body[_blank_run(body) :]
+        # The user's remarks on what is dropped may still describe what is kept.
+        remarks: list[str] = []
+        for clause in clauses if comments else ():
+            dropped = not any(clause.block is block for block in kept)
+            for line in clause.header + (clause.body if dropped and self._twin(clauses) else []):
+                remark = _remark(line)
+                known = any(remark in other for other in lines + remarks)
+                if remark and not known and not _ABOUT_APEX.search(remark):
+                    remarks.append(indent + remark + self.newline)
+        return remarks + lines if lines else []
+
+    def _twin(self, clauses: list[_Clause]) -> bool:
+        return len(clauses) == 2 and len(clauses[0].block) == len(clauses[1].block)
+
+    def _clauses(self, statement: ast.stmt, indent: str) -> list[_Clause]:
+        found = []
+        cursor = self.layout.line_start(self._first(statement))
+        for block in blocks(statement):
+            if self._is_elif(block[0]):
+                begin = self.layout.line_start(self._first(block[0]))
+                found.append(
+                    _Clause(
+                        block, [], self._lines(cursor, begin) + self._elif(block[0], indent), indent
+                    )
+                )
+                break
+            opening, as_written = self._first(block[0]), None
+            colon = self.layout.code.rindex(":", cursor, opening)
+            last = self._past_comments(self._last(block[-1]), indent)
+            if self._same_logical_line(colon, opening):
+                inner = indent + self.layout.indent_unit
+                header = self._lines(cursor, colon + 1)
+                body = self._block(block, opening, last, inner)
+                if not any(s in self.dirty for s in block):
+                    as_written = self._lines(cursor, last)
+            else:
+                inner = self._indent_at(opening)
+                header = self._lines(cursor, self.layout.line_end(colon))
+                body = self._block(block, self.layout.line_end(colon), last, inner)
+            found.append(_Clause(block, header, body, inner, as_written))
+            cursor = last
+        if self._is_elif(statement):
+            for lines in filter(None, (found[0].header, found[0].one_line)):
+                lines[0] = lines[0].replace("elif", "if", 1)
+        return found
+
+    def _is_elif(self, statement: ast.stmt) -> bool:
+        is_if = isinstance(statement, ast.If) and isinstance(parent(statement), ast.If)
+        return is_if and self.layout.text.startswith("elif", self._first(statement))
+
+    def _standalone(self, branch: ast.stmt, indent: str) -> list[str]:
+        """An `elif` written as an `if` of its own."""
+        row = _Row([branch], [], self._statement(branch, indent, True, ""))
+        return self._join(self._wrap([row], indent), [], indent)
+
+    def _elif(self, branch: ast.stmt, indent: str) -> list[str]:
+        lines = self._standalone(branch, indent)
+        heads = [line.lstrip() for line in lines if indent_of(line) == indent and line.strip()]
+        if not lines:
+            return []
+        if re.match(r"if\b", lines[0].lstrip()) and all(
+            re.match(r"(elif|else)\b|[#)\]]", h) for h in heads[1:]
+        ):
+            return [lines[0].replace("if", "elif", 1), *lines[1:]]
+        return self._new(["else:"], indent) + reindent(
+            lines, indent, indent + self.layout.indent_unit
+        )
+
+
+def _attached(trivia: list[str]) -> list[str]:
+    """The comment lines directly above a statement."""
+    count = next(
+        (i for i, line in enumerate(reversed(trivia)) if not is_comment(line)), len(trivia)
+    )
+    return trivia[len(trivia) - count :]
+
+
+def _blank_run(lines: Iterable[str]) -> int:
+    return sum(1 for _ in takewhile(is_blank, lines))
+
+
+def _remark(line: str) -> str:
+    """The comment on a line, unless a quote makes it hard to tell."""
+    code, mark, comment = line.partition("#")
+    balanced = code.count('"') % 2 == 0 and code.count("'") % 2 == 0
+    return (mark + comment).rstrip() if balanced else ""

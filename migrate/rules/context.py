@@ -1,0 +1,62 @@
+"""What the rules for one setup share."""
+
+import ast
+
+from ..analysis import values as v
+from ..analysis.availability import Availability
+from ..analysis.bindings import assigned_value, reaching, uses_of
+from ..analysis.events import Events
+from ..analysis.guards import Guards
+from ..analysis.modules import Scope, scope_of
+from ..analysis.passes import Passes
+from ..analysis.settings import Settings
+from ..analysis.setups import Setup
+from ..analysis.syntax import find, is_pure, statement_of, within
+from ..options import Options
+from .plan import Plan
+from .spelling import Spelling, fresh_name
+
+
+class Context:
+    def __init__(self, setup: Setup, availability: Availability, options: Options) -> None:
+        self.setup = setup
+        self.flow = setup.flow
+        self.project = setup.flow.project
+        self.activity = setup.activity
+        self.options = options
+        self.availability = availability
+        self.settings = Settings(setup.flow)
+        self.guards = Guards(setup, availability)
+        self.passes = Passes(setup)
+        self.events = Events(self.passes)
+        self.plan = Plan()
+        self.edits = self.plan.edits
+        self.spell = Spelling(options, self.edits)
+        self._names: dict[Scope, list[str]] = {}
+
+    def new_local(self, at: ast.AST, *candidates: str) -> str:
+        scope = scope_of(at)
+        taken = self._names.setdefault(scope, [])
+        taken.append(fresh_name(candidates, [scope], taken))
+        return taken[-1]
+
+    def same_object(self, first: ast.expr, second: ast.expr) -> bool:
+        ours = set(filter(v.has_identity, self.flow.values(first)))
+        return not ours.isdisjoint(self.flow.values(second))
+
+    def drop_argument(self, given: ast.expr) -> None:
+        """An argument that only Apex wanted goes, and with it a local that only served it."""
+        for name in find(ast.Name, given):
+            bindings = reaching(name)
+            value = assigned_value(bindings[0]) if len(bindings) == 1 else None
+            if value is None or scope_of(value).outer is None or not is_pure(value):
+                continue
+            statement = statement_of(value)
+            alone = isinstance(statement, ast.Assign) and statement.targets == bindings
+            if alone and all(within(use, given) for use in uses_of(bindings[0])):
+                self.edits.remove(statement)
+
+
+def real_scope(node: ast.AST) -> Scope:
+    """The function whose statements hold the node: a lambda has none of its own."""
+    return scope_of(statement_of(node))

@@ -1,0 +1,231 @@
+"""Plans the native rewrite of one setup, or raises the obstacle to it."""
+
+import ast
+
+from .. import codes
+from ..analysis.apex_names import MASTER_PARAMS, SCALE_LOSS
+from ..analysis.availability import Availability
+from ..analysis.bindings import uses_of
+from ..analysis.modules import Module
+from ..analysis.passes import Effect
+from ..analysis.precision import Precision
+from ..analysis.setups import Setup
+from ..analysis.slices import Slice
+from ..analysis.syntax import arguments, find, last_name, receiver, unique
+from ..analysis.torch_ops import LOWERED
+from ..options import Options
+from . import state
+from .amp_values import generic_loader, rewrite_amp_value
+from .bce import run_bce_in_fp32
+from .context import Context
+from .custom_functions import restore_casts_in_backward
+from .homes import Home, Need, choose_home
+from .initialize import Creation, check_initialize
+from .plan import Obstacle, Plan
+from .readers import rewrite_early_readers, rewrite_master_params
+from .regions import Regions, loss_slices
+from .scale_loss import check_scale_loss, rewrite_backwards
+from .schedule import Schedule, make_schedule
+from .steps import check_steps, rewrite_steps
+from .switches import Switches
+from .twins import merge_twins
+from .widening import model_outputs, widen_at_uses, widen_outputs
+
+_CALLED = (SCALE_LOSS, MASTER_PARAMS, state.STATE_DICT, state.LOAD_STATE_DICT)
+
+
+def plan_native(setup: Setup, availability: Availability, options: Options) -> Plan:
+    if not setup.initializes and any(
+        use.name != MASTER_PARAMS and use.name != "apex.amp" for use in setup.uses
+    ):
+        raise Obstacle(
+            codes.NO_INITIALIZE, setup.anchor, "no `amp.initialize` in the project leads here"
+        )
+    context = Context(setup, availability, options)
+    _check(context)
+    schedule, home = _training(context)
+    rewrite_master_params(context)
+    merge_twins(context)
+    _saved_state(context, home)
+    if setup.initializes:
+        _forward_passes(context, schedule, home)
+    starts = [state.starting_scale(context, u) for u in setup.uses if u.name == state.LOSS_SCALERS]
+    if home:
+        home.finish()
+    Creation(context, home, dict(filter(None, starts))).rewrite()
+    return context.plan
+
+
+def _check(context: Context) -> None:
+    for use in context.setup.uses:
+        if use.name in _CALLED and use.call is None:
+            raise Obstacle(
+                codes.AMP_AS_VALUE,
+                use.node,
+                f"`{last_name(use.node)}` is passed on instead of being called",
+            )
+        if use.name not in (*_CALLED, state.LOSS_SCALERS, "apex.amp"):
+            raise Obstacle(
+                codes.PRIVATE_API,
+                use.node,
+                f"`torch.amp` has nothing like `{use.name.removeprefix('apex.')}`",
+            )
+    for initialize in context.setup.initializes:
+        check_initialize(context, initialize)
+        statement = initialize.statement
+        if "models" not in initialize.options and isinstance(statement, ast.Assign):
+            handle = statement.targets[0]
+            if not isinstance(handle, ast.Name) or uses_of(handle):
+                raise Obstacle(
+                    codes.PRIVATE_API,
+                    initialize.call,
+                    "the handle of the old `amp.init` API is used",
+                )
+    for call in context.events.scale_losses:
+        check_scale_loss(context, call)
+        if not context.events.everything:
+            raise Obstacle(
+                codes.NO_INITIALIZE, call, "no `amp.initialize` with an optimizer leads here"
+            )
+    for module in context.project.search("_amp_stash"):
+        for node in ast.walk(module.tree):
+            named = "_amp_stash" in (getattr(node, "attr", None), getattr(node, "value", None))
+            if named and context.events.everything and context.activity.covers(node):
+                raise Obstacle(
+                    codes.PRIVATE_API,
+                    node,
+                    "`_amp_stash` holds Apex's master weights, which no longer exist",
+                )
+    for scope in context.activity.after if context.events.scale_losses else ():
+        for call in filter(context.activity.covers, scope.calls):
+            model = receiver(call, "half")
+            excluded = any(
+                context.guards.truth_when_on(t) is False for t in context.guards.around(call)
+            )
+            if model is not None and context.passes.is_model(model) and not excluded:
+                raise Obstacle(
+                    codes.HALF_WEIGHTS,
+                    call,
+                    "GradScaler cannot train weights that are cast to half by hand",
+                )
+
+
+def _training(context: Context) -> tuple[Schedule | None, Home | None]:
+    if not context.events.scale_losses:
+        return None, None
+    stateful = [
+        use.call or use.node
+        for use in context.setup.uses
+        if use.name in (state.STATE_DICT, state.LOAD_STATE_DICT)
+        or (use.name == state.LOSS_SCALERS and not state.starting_scale(context, use))
+        or (use.name == "apex.amp" and generic_loader(context, use))
+    ]
+    schedule = make_schedule(context.events, context.guards, one_scaler=bool(stateful))
+    check_steps(context, schedule)
+    home = choose_home(context, schedule.scalers, _needs(schedule, stateful))
+    rewrite_backwards(context, schedule, home)
+    rewrite_steps(context, schedule, home)
+    rewrite_early_readers(context, schedule, home)
+    return schedule, home
+
+
+def _needs(schedule: Schedule, stateful: list[ast.expr]) -> list[Need]:
+    scalers: dict[ast.AST, set[int]] = {node: {0} for node in stateful}
+    for event in (*schedule.backwards, *schedule.steps, *schedule.early_readers):
+        scalers.setdefault(event.node, set()).update(schedule.scalers_of(event.slots))
+    needs = [Need(node, frozenset(numbers)) for node, numbers in scalers.items()]
+    for (statement, _), marks in schedule.marks.items():
+        needs += [
+            Need(statement, frozenset({n})) for m in marks for n in schedule.scalers_of(m.slots)
+        ]
+    return needs
+
+
+def _saved_state(context: Context, home: Home | None) -> None:
+    for use in context.setup.uses:
+        if use.name == state.STATE_DICT and use.call:
+            state.rewrite_saving(context, use.call, home)
+        elif use.name == state.LOAD_STATE_DICT and use.call:
+            state.rewrite_loading(context, use.call, home)
+        elif use.name == state.LOSS_SCALERS:
+            state.rewrite_scale_access(context, use, home)
+        elif use.name == "apex.amp":
+            rewrite_amp_value(context, use, home)
+
+
+def _forward_passes(context: Context, schedule: Schedule | None, home: Home | None) -> None:
+    initializes = context.setup.initializes
+    slices = loss_slices(context, schedule)
+    halves_weights = any(i.halves_weights for i in initializes)
+    may_halve = any(i.levels & {"O2", "O3"} for i in initializes)
+    protects_fp32 = halves_weights or (
+        may_halve and any(_insists_on_fp32(context, s) for s in slices.values())
+    )
+    widens = protects_fp32 or any("cast_model_outputs" in i.options for i in initializes)
+    outputs = model_outputs(context) if widens else []
+    precision = Precision(context.passes, context.options.device == "cuda", frozenset(outputs))
+    coverage = Regions(context, Switches(context, home), precision, slices, protects_fp32).place()
+    widen_outputs(context, outputs)
+    widen_at_uses(context, precision, coverage, widens)
+    if not coverage.regions and not any(
+        f.code == codes.PASS_STAYS_FP32.id for f in context.plan.findings
+    ):
+        if not all(i.never_casts for i in initializes):
+            _no_pass_found(context)
+    if coverage.regions:
+        modules = _network_modules(context)
+        run_bce_in_fp32(context, modules, coverage.is_outside)
+        restore_casts_in_backward(context, modules)
+
+
+def _no_pass_found(context: Context) -> None:
+    for scope in context.activity.scopes:
+        for call in filter(context.activity.covers, scope.calls):
+            if receiver(call, "half") is not None and not context.passes.is_model(
+                receiver(call) or call
+            ):
+                raise Obstacle(
+                    codes.FORWARD_NOT_FOUND,
+                    call,
+                    "inputs are cast to half by hand, for a forward pass that is not in sight",
+                )
+    message = "no forward pass follows in the project; passes made by outside code now run in fp32"
+    context.plan.note(codes.PASS_STAYS_FP32, context.setup.anchor, message)
+
+
+def _insists_on_fp32(context: Context, sliced: Slice) -> bool:
+    """Whether the loss multiplies matrices that it casts with `.float()` itself."""
+    calls = [call for call in sliced.calls if Effect.MODEL not in context.passes.effects(call.func)]
+    for call in calls:
+        if last_name(call.func) in LOWERED and any(
+            receiver(c, "float") for c in find(ast.Call, call)
+        ):
+            return True
+        if not context.passes.is_pass(call) or any(
+            map(context.passes.is_pass, find(ast.Call, *arguments(call)))
+        ):
+            for site in context.flow.calls.callees(call):
+                calls += [inner for inner in site.callee.calls if inner not in calls]
+    return False
+
+
+def _network_modules(context: Context) -> list[Module]:
+    """The files with hazards for autocast whose code may run inside a region."""
+    project = context.project
+    suspects = [
+        *project.search("BCELoss"),
+        *project.search("binary_cross_entropy"),
+        *project.search("backward", r"def\s+backward\s*\(\s*ctx"),
+    ]
+    if not suspects:
+        return []
+    reached = project.import_closure(unique(scope.module for scope in context.activity.scopes))
+    dynamic = any(
+        word in module.source.text for module in reached for word in ("import_module", "__import__")
+    )
+    return [
+        m
+        for m in unique(suspects)
+        if m in reached
+        or (dynamic and not project.is_script(m) and "test" not in project.relative(m.path))
+    ]

@@ -1,0 +1,43 @@
+"""What rules produce: edits and findings, or the obstacle that stopped them."""
+
+import ast
+from dataclasses import dataclass, field
+
+from ..analysis.modules import module_of
+from ..codes import Code
+from ..edits import Edits
+from ..results import Finding, Outcome
+
+
+def finding(code: Code, outcome: Outcome, node: ast.AST, message: str) -> Finding:
+    module = module_of(node)
+    line, offset = getattr(node, "lineno", 1), getattr(node, "col_offset", 0)
+    return Finding(module.path, line, module.column(line, offset) + 1, code.id, outcome, message)
+
+
+class Obstacle(Exception):
+    """A native rewrite cannot be shown to be right."""
+
+    def __init__(self, code: Code, node: ast.AST, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.node = node
+        self.message = message
+
+
+@dataclass
+class Plan:
+    edits: Edits = field(default_factory=Edits)
+    findings: list[Finding] = field(default_factory=list)
+    regions: dict[ast.AST, str] = field(default_factory=dict)
+    """The statements and expressions that get autocast, and with which arguments."""
+
+    def report(self, code: Code, outcome: Outcome, node: ast.AST, message: str) -> None:
+        self.findings.append(finding(code, outcome, node, message))
+
+    def note(self, code: Code, node: ast.AST, message: str) -> None:
+        self.report(code, "note", node, message)
+
+    def include(self, other: "Plan") -> None:
+        self.edits.include(other.edits)
+        self.findings += other.findings

@@ -1,0 +1,466 @@
+"""Autocast regions: around forward passes and losses, never around training or data loading."""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .. import codes
+from ..analysis import values as v
+from ..analysis.apex_names import apex_aliases
+from ..analysis.bindings import sole_value
+from ..analysis.modules import Scope, scope_of
+from ..analysis.passes import Effect, Kind
+from ..analysis.precision import Precision
+from ..analysis.slices import Slice, slice_of
+from ..analysis.syntax import (
+    Comprehension,
+    Definition,
+    argument,
+    arguments,
+    blocks,
+    find,
+    header_expressions,
+    last_name,
+    local_ancestors,
+    parent,
+    receiver,
+    statement_of,
+    unique,
+    walk_local,
+    within,
+)
+from ..analysis.tensors import operand_of
+from ..analysis.torch_ops import LOWERED, NEED_FP32
+from ..edits import Moved
+from .bce import is_bce
+from .context import Context
+from .plan import Obstacle
+from .schedule import Schedule
+from .switches import Switches, Unreachable
+
+_PASSES = {Effect.MODEL, Effect.NETWORK}
+_BARRIERS = {Effect.TRAINS, Effect.LOADS_DATA}
+_MAX_GAP = 4
+"""So many plain statements may lie between two that need casts and still share their region."""
+
+
+@dataclass
+class Coverage:
+    """What runs under autocast once the regions are in."""
+
+    opened: list[Scope]
+    """The functions whose own statements were sorted into regions and the rest."""
+    regions: list[ast.AST]
+
+    def is_outside(self, node: ast.AST) -> bool:
+        return scope_of(statement_of(node)) in self.opened and not self.in_region(node)
+
+    def in_region(self, node: ast.AST) -> bool:
+        return any(above in self.regions for above in (node, *local_ancestors(node)))
+
+
+def loss_slices(context: Context, schedule: Schedule | None) -> dict[ast.AST, Slice]:
+    found: dict[ast.AST, Slice] = {}
+    for call in unique(event.node for event in schedule.backwards) if schedule else ():
+        assert isinstance(call, ast.Call)
+        scaled = call in context.events.scale_losses or context.flow.externals(call.func)
+        found[call] = slice_of(
+            context.passes, (argument(call, 0, "loss") if scaled else receiver(call)) or call
+        )
+    return found
+
+
+class Regions:
+    def __init__(
+        self,
+        context: Context,
+        switches: Switches,
+        precision: Precision,
+        slices: dict[ast.AST, Slice],
+        protects_fp32: bool,
+    ) -> None:
+        self.context = context
+        self.passes = context.passes
+        self.switches = switches
+        self.precision = precision
+        self.slices = slices
+        self.protects_fp32 = protects_fp32
+        """Matrix products outside the model ran in fp32, as at O2."""
+        only_model = all(i.halves_weights for i in context.setup.initializes)
+        self.casts = {Effect.MODEL} if only_model else _PASSES
+        self.training = {statement for found in slices.values() for statement in found.statements}
+        self.presumed = self._presumed_passes()
+        self.coverage = Coverage([*context.activity.after, *context.activity.roots], [])
+
+    def place(self) -> Coverage:
+        for scope in self.coverage.opened:
+            if (
+                scope.owner_class is None
+                or scope.name != "forward"
+                or self.context.events.trains(scope)
+            ):
+                self._block(scope.body)
+        self._check_training_is_covered()
+        return self.coverage
+
+    def _presumed_passes(self) -> list[ast.Call]:
+        """Where no call behind a loss is known to be a network, the nearest unknown one must be."""
+        found: list[ast.Call] = []
+        known = {call: any(map(self.passes.is_pass, s.calls)) for call, s in self.slices.items()}
+        for backward, sliced in self.slices.items():
+            if known[backward]:
+                continue
+            unknown = [call for call in sliced.calls if self._is_opaque(call)]
+            if not unknown and not (sliced.complete and any(known.values())):
+                message = "the forward pass behind this loss is not in sight, so it cannot be given autocast"
+                raise Obstacle(codes.FORWARD_NOT_FOUND, backward, message)
+            found += unknown
+        return found
+
+    def _is_opaque(self, call: ast.Call) -> bool:
+        name, flow = last_name(call.func), self.context.flow
+        if any(
+            n.startswith(("torch.", "builtins.", "numpy.", "math."))
+            for n in flow.externals(call.func)
+        ):
+            return False
+        return bool(arguments(call)) and name not in _PLAIN_METHODS and not hasattr(dict, name)
+
+    def _effects(self, node: ast.AST) -> set[Effect]:
+        presumed = any(within(call, node) for call in self.presumed)
+        return self.passes.effects(node) | ({Effect.MODEL} if presumed else set())
+
+    def _block(self, block: list[ast.stmt]) -> None:
+        runs: list[list[ast.stmt]] = []
+        gap: list[ast.stmt] | None = None
+        for statement in block:
+            if self._is_region(statement):
+                if gap is not None and len(gap) <= _MAX_GAP:
+                    runs[-1] += [*gap, statement]
+                else:
+                    runs.append([statement])
+                gap = []
+            else:
+                gap = [*gap, statement] if gap is not None and self._is_neutral(statement) else None
+        for run in runs:
+            self._wrap(run)
+
+    def _is_region(self, statement: ast.stmt) -> bool:
+        """Whether to wrap the whole statement. If not, whatever needs casts inside it gets them."""
+        if isinstance(statement, Definition):
+            return False
+        if isinstance(statement, ast.With) and self._own_autocast(statement):
+            return False
+        inner = blocks(statement)
+        headers = [h for h in header_expressions(statement) if self._is_active(h)]
+        needs = any(map(self._needs_casts, headers))
+        if inner and not needs and not self._is_compact(statement):
+            self._open_callees(headers)
+            for block in inner:
+                self._block(block)
+            return False
+        if (needs or inner) and self._can_wrap(statement):
+            return True
+        self._open_callees(headers)
+        for header in headers if needs else ():
+            self._hoist_from(header)
+        for block in inner:
+            self._block(block)
+        return False
+
+    def _is_active(self, node: ast.AST) -> bool:
+        calls = find(ast.Call, node)
+        starts = self.context.activity.after.get(scope_of(node), ())
+        return self.context.activity.covers(node) or any(call in starts for call in calls)
+
+    def _is_compact(self, statement: ast.stmt) -> bool:
+        """An `if` that only picks among forward passes or losses gets one region, not several."""
+        if not isinstance(statement, ast.If | ast.For) or not self.context.activity.covers(
+            statement
+        ):
+            return False
+        simple = [s for s in find(ast.stmt, statement) if not blocks(s)]
+        needy = [s for s in simple if self._needs_casts(s)]
+        rest = [s for s in simple if s not in needy]
+        computes_loss = any(s in self.training for s in needy)
+        several = computes_loss or (len(needy) > 1 and isinstance(statement, ast.If))
+        in_use = not any(
+            isinstance(s, ast.With) and self._is_autocast(s) for s in find(ast.stmt, statement)
+        )
+        return (
+            several
+            and in_use
+            and len(rest) <= 2 * len(needy) + 1
+            and all(map(self._is_neutral, rest))
+            and self._can_wrap(statement)
+        )
+
+    def _needs_casts(self, node: ast.AST) -> bool:
+        effects = self._effects(node)
+        if effects & self.casts:
+            return True
+        training = statement_of(node) in self.training
+        if training and Effect.MATMUL in effects and not self.protects_fp32:
+            return True
+        if any(
+            isinstance(n.op, ast.Pow) and training and self.precision.may_be_half(n.left)
+            for n in find(ast.BinOp, node)
+        ):
+            return True
+        return any(self._consumes_half(call, training) for call in find(ast.Call, node))
+
+    def _consumes_half(self, call: ast.Call, training: bool) -> bool:
+        if is_bce(self.context.flow, call) or call in self.context.events.scale_losses:
+            return False
+        name = last_name(call.func)
+        callees = self.context.flow.calls.callees(call)
+        if self.passes.kind(call) is not None or (callees and (training or "loss" in name.lower())):
+            operands = arguments(call)
+        elif training and self.passes.is_torch_op(call) and name in NEED_FP32 | LOWERED:
+            operands = [*arguments(call), *filter(None, [operand_of(self.passes, call)])]
+        else:
+            operands = arguments(call) if training and self._is_opaque(call) else []
+        return any(
+            map(self.precision.may_be_half, operands)
+        ) and Effect.TRAINS not in self._effects(call)
+
+    def _can_wrap(self, node: ast.AST) -> bool:
+        effects = self._effects(node)
+        own = [call for call in find(ast.Call, node) if last_name(call.func) == "next"]
+        if Effect.TRAINS in effects or (
+            Effect.LOADS_DATA in effects and not (own and not blocks(node))
+        ):
+            return False
+        if any(
+            call in self.context.events.scale_losses or is_bce(self.context.flow, call)
+            for call in find(ast.Call, node)
+        ):
+            return False
+        if isinstance(node, ast.stmt) and any(
+            isinstance(n, ast.Yield | ast.YieldFrom | ast.Await) for n in walk_local(node)
+        ):
+            return False
+        return not (self.protects_fp32 and self._has_fp32_work(node))
+
+    def _has_fp32_work(self, node: ast.AST) -> bool:
+        return bool(self._effects(node) & ({Effect.MATMUL, Effect.NETWORK} - self.casts))
+
+    def _is_neutral(self, statement: ast.stmt) -> bool:
+        """Whether it may share a region with its neighbours, though it needs none."""
+        if isinstance(
+            statement, Definition | ast.Return | ast.Import | ast.ImportFrom
+        ) or apex_aliases(statement):
+            return False
+        calls = find(ast.Call, statement)
+        return (
+            not self.context.events.of(statement)
+            and not self._effects(statement) - {Effect.MATMUL}
+            and self._can_wrap(statement)
+            and not any(isinstance(s, ast.With) for s in find(ast.stmt, statement))
+            and not any(last_name(call.func) in ("numpy", "cpu") for call in calls)
+            and (statement.end_lineno or 0) - statement.lineno < 12
+        )
+
+    def _open_callees(self, headers: list[ast.AST]) -> None:
+        for call in find(ast.Call, *headers):
+            for site in self.context.flow.calls.callees(call):
+                effects = (
+                    set(self.passes.effects_of(site.callee))
+                    if site.callee in self.context.activity
+                    else set()
+                )
+                wanted = Effect.TRAINS in effects or (
+                    effects & self.casts and not self._can_wrap(call)
+                )
+                if wanted and site.callee not in self.coverage.opened:
+                    self.coverage.opened.append(site.callee)
+
+    def _hoist_from(self, node: ast.AST) -> None:
+        """Give the passes in a statement that cannot be wrapped statements of their own."""
+        if (
+            isinstance(node, ast.expr)
+            and self._needs_casts(node)
+            and self._can_wrap(node)
+            and not isinstance(node, ast.Starred | ast.Tuple)
+        ):
+            self._hoist(node)
+            return
+        if (
+            isinstance(node, ast.Call)
+            and self._consumes_half(node, statement_of(node) in self.training)
+            and self.protects_fp32
+            and self._has_fp32_work(node)
+            and not self._effects(node) & self.casts
+        ):
+            raise Obstacle(
+                codes.FP32_ISLAND,
+                node,
+                "this ran in fp32 on the model's outputs, which we cannot cast because they may not be tensors",
+            )
+        if isinstance(node, ast.Lambda | ast.IfExp | ast.BoolOp | Comprehension) or isinstance(
+            statement_of(node), ast.While
+        ):
+            return
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.expr | ast.keyword):
+                self._hoist_from(child)
+
+    def _hoist(self, expression: ast.expr) -> None:
+        statement = statement_of(expression)
+        header = self._header([expression])
+        if header:
+            is_loss = any(
+                argument(call, 0, "loss") is expression for call in self.context.events.scale_losses
+            )
+            name = self.context.new_local(
+                statement, *(("loss", "total_loss") if is_loss else ("output", "model_output"))
+            )
+            self.context.edits.before(
+                statement, f"with {header}:", (f"\t{name} = ", Moved(expression))
+            )
+            self.context.edits.replace(expression, name)
+            self.coverage.regions.append(expression)
+            self.context.plan.regions[expression] = header
+
+    def _wrap(self, run: list[ast.stmt]) -> None:
+        header, outer = self._header(run), parent(run[0])
+        if header is None:
+            return
+        self.coverage.regions += run
+        self.context.plan.regions.update(dict.fromkeys(run, header))
+        if isinstance(outer, ast.With) and outer.body == run and _is_grad_mode(outer.items[-1]):
+            manager = outer.items[-1].context_expr
+            self.context.edits.replace(manager, manager, f", {header}")
+        else:
+            self.context.edits.wrap(run, f"with {header}:")
+
+    def _header(self, nodes: Sequence[ast.stmt | ast.expr]) -> str | None:
+        try:
+            enabled = self.switches.at(nodes[0])
+        except Unreachable:
+            self._leave_in_fp32(nodes[0])
+            return None
+        autocast = self.context.spell.autocast(nodes[0], enabled)
+        if any(Effect.WRITES_WEIGHTS in self._effects(node) for node in nodes):
+            autocast = autocast[:-1] + ", cache_enabled=False)"
+        return autocast
+
+    def _leave_in_fp32(self, node: ast.AST) -> None:
+        scope = scope_of(statement_of(node))
+        if statement_of(node) in self.training:
+            raise Obstacle(
+                codes.FORWARD_NOT_FOUND,
+                node,
+                f"`{scope.name}` computes the loss, but cannot be told whether mixed precision is on",
+            )
+        if any(receiver(call, "half") for call in scope.calls):
+            raise Obstacle(
+                codes.FORWARD_NOT_FOUND,
+                node,
+                f"`{scope.name}` casts to half by hand, but cannot be told whether mixed precision is on",
+            )
+        if self._effects(node) & {Effect.MODEL}:
+            message = f"this pass now runs in fp32: nothing in `{scope.name}` tells whether mixed precision is on"
+            self.context.plan.note(codes.PASS_STAYS_FP32, node, message)
+
+    def _is_autocast(self, block: ast.With) -> bool:
+        return any(_autocast_calls(self.context, item.context_expr) for item in block.items)
+
+    def _own_autocast(self, block: ast.With) -> bool:
+        """The project's own region, which would override ours or be overridden by it."""
+        calls = [
+            call
+            for item in block.items
+            for call in _autocast_calls(self.context, item.context_expr)
+        ]
+        if not calls or not self.context.activity.covers(block):
+            return False
+        switch = argument(calls[0], None, "enabled") or (
+            argument(calls[0], 0)
+            if "cuda.amp" in " ".join(self.context.flow.externals(calls[0].func))
+            else None
+        )
+        direct = any(item.context_expr is calls[0] for item in block.items)
+        if not self._effects(block) & self.casts or (
+            direct and (switch is None or isinstance(switch, ast.Constant))
+        ):
+            self.coverage.regions.append(block)
+            return True
+        if direct and switch is not None:
+            try:
+                ours = self.switches.at(block) or "True"
+            except Unreachable:
+                self._leave_in_fp32(block.body[0])
+                return True
+            self.context.edits.replace(
+                switch,
+                *(("(", switch, ")") if isinstance(switch, ast.IfExp) else (switch,)),
+                f" or {ours}",
+            )
+        elif switch is None and self._can_wrap(block):
+            self._wrap([block])
+        else:
+            raise Obstacle(
+                codes.CONFLICTING_AUTOCAST,
+                block,
+                "this may be an autocast region of the project's own, around code that Apex also cast",
+            )
+        self.coverage.regions.append(block)
+        return True
+
+    def _check_training_is_covered(self) -> None:
+        for sliced in self.slices.values():
+            for call in sliced.calls:
+                kind = self.passes.kind(call)
+                cast = kind is Kind.MODEL or (kind is Kind.NETWORK and Effect.NETWORK in self.casts)
+                if (
+                    (cast or call in self.presumed)
+                    and self.coverage.is_outside(call)
+                    and self.context.activity.covers(call)
+                ):
+                    if call in self.presumed and any(
+                        s.callee in self.coverage.opened
+                        for s in self.context.flow.calls.callees(call)
+                    ):
+                        continue
+                    raise Obstacle(
+                        codes.FORWARD_NOT_FOUND,
+                        call,
+                        "this forward pass cannot be put in a region; give it a statement of its own",
+                    )
+
+
+_PLAIN_METHODS = frozenset(
+    {
+        "to",
+        "cuda",
+        "view",
+        "reshape",
+        "size",
+        "mean",
+        "sum",
+        "format",
+        "append",
+        "div",
+        "mul",
+        "add",
+        "type_as",
+        "div_",
+        "mul_",
+    }
+)
+
+
+def _is_grad_mode(item: ast.withitem) -> bool:
+    name = last_name(item.context_expr.func) if isinstance(item.context_expr, ast.Call) else ""
+    return name in ("no_grad", "inference_mode") and item.optional_vars is None
+
+
+def _autocast_calls(context: Context, manager: ast.expr) -> list[ast.Call]:
+    flow = context.flow
+    calls = [x.call for x in flow.values(sole_value(manager)) if isinstance(x, v.Returned)]
+    return [
+        call
+        for call in calls
+        if any(n.startswith("torch.") and n.endswith("autocast") for n in flow.externals(call.func))
+    ]

@@ -1,0 +1,187 @@
+"""Steps go through the scaler, with `unscale_` before readers and `update()` afterwards."""
+
+import ast
+
+from .. import codes
+from ..analysis import values as v
+from ..analysis.events import Act, Event
+from ..analysis.modules import text_of
+from ..analysis.setups import scaled_optimizers
+from ..analysis.syntax import (
+    arguments,
+    blocks,
+    call_of,
+    constant,
+    last_name,
+    receiver,
+    statement_of,
+    unique,
+    within,
+)
+from ..edits import Line, Part
+from .context import Context, real_scope
+from .homes import Home, optimizer_at
+from .plan import Obstacle
+from .schedule import Schedule
+
+
+def check_steps(context: Context, schedule: Schedule) -> None:
+    for mention in context.setup.step_mentions:
+        if call_of(mention) is None and context.activity.covers(mention):
+            raise Obstacle(
+                codes.UNSUPPORTED_STEP, mention, "`step` is passed on instead of being called"
+            )
+    for step in schedule.steps:
+        assert isinstance(step.node, ast.Call)
+        if any(_is_closure(context, given, step.node) for given in arguments(step.node)):
+            raise Obstacle(
+                codes.UNSUPPORTED_STEP, step.node, "GradScaler cannot step with a closure"
+            )
+        statement = statement_of(step.node)
+        if isinstance(statement, ast.Return) or blocks(statement):
+            raise Obstacle(
+                codes.UNSUPPORTED_STEP,
+                step.node,
+                "nothing can follow this step; make it a statement of its own",
+            )
+    traced = {event.node for event in schedule.every_step}
+    for call in filter(None, map(call_of, context.setup.step_mentions)):
+        if call not in traced and _is_lost(context, call):
+            raise Obstacle(codes.GRADIENT_ORDER, call, "we cannot tell when this step runs")
+    for call in schedule.unknown_steps:
+        message = f"`{text_of(call.func)}` may step the optimizer out of our sight"
+        raise Obstacle(codes.STEP_NOT_FOUND, call, message)
+    for event in schedule.stepless:
+        if event.node in context.events.scale_losses and not _needs_no_step(
+            context, schedule, event
+        ):
+            raise Obstacle(
+                codes.STEP_NOT_FOUND,
+                event.node,
+                "no `step()` of this optimizer follows in the project",
+            )
+
+
+def _is_closure(context: Context, given: ast.expr, step: ast.Call) -> bool:
+    named = any(k.value is given and k.arg in ("closure", None) for k in step.keywords)
+    callable_ = any(isinstance(x, v.Callable | v.Partial) for x in context.flow.values(given))
+    return constant(given) is not None and (named or callable_ or "closure" in last_name(given))
+
+
+def _is_lost(context: Context, call: ast.Call) -> bool:
+    """A step that the trace never met, though no guard of Apex's keeps it away."""
+    excluded = any(context.guards.truth_when_on(t) is False for t in context.guards.around(call))
+    scope = real_scope(call)
+    return (
+        context.activity.covers(call)
+        and not excluded
+        and scope in context.activity.roots
+        and Act.BACKWARD in context.events.acts_of(scope)
+    )
+
+
+def _needs_no_step(context: Context, schedule: Schedule, event: Event) -> bool:
+    """The gradients are cleared again, or the whole program is in sight and takes no step."""
+    if event in schedule.discarded:
+        return True
+    in_sight = (
+        real_scope(event.node) not in context.activity.roots and not schedule.hands_optimizer_on
+    )
+    return in_sight and all(
+        scope.outer is None or context.flow.calls.callers(scope) for scope in context.activity.after
+    )
+
+
+def rewrite_steps(context: Context, schedule: Schedule, home: Home) -> None:
+    for node in unique(step.node for step in schedule.steps):
+        step = next(step for step in schedule.steps if step.node is node)
+        assert isinstance(node, ast.Call) and (optimizer := receiver(node))
+        scaler = home.at(node, schedule.scalers_of(step.slots)[0], optimizer)
+        rest: list[Part] = []
+        for given in (*node.args, *node.keywords):
+            rest += (
+                []
+                if constant(
+                    getattr(given, "value", None) if isinstance(given, ast.keyword) else given
+                )
+                is None
+                else [", ", given]
+            )
+        context.edits.replace(node, f"{scaler}.step(", optimizer, *rest, ")")
+        if node in schedule.guarded:
+            context.edits.wrap(
+                [statement_of(node)], _if_gradients(context, node, text_of(optimizer))
+            )
+    for (statement, after), marks in schedule.marks.items():
+        for event in marks:
+            if event.act is Act.UNSCALE:
+                context.edits.before(
+                    statement, *_unscaling(context, schedule, home, event, statement)
+                )
+            else:
+                _add_update(context, schedule, home, event, statement, after)
+
+
+def _add_update(
+    context: Context, schedule: Schedule, home: Home, event: Event, statement: ast.stmt, after: bool
+) -> None:
+    steps = [
+        s.node
+        for s in schedule.steps
+        if real_scope(s.node) is real_scope(statement) and s.slots & event.slots
+    ]
+    inside = [step for step in steps if within(step, statement)] or steps
+    optimizer = receiver(inside[-1]) if inside else None
+    line = f"{home.at(statement, schedule.scalers_of(event.slots)[0], optimizer)}.update()"
+    if schedule.updates_under_guard(event) and statement is statement_of(event.node):
+        context.edits.substitute(statement, (statement,), line)
+    elif after:
+        context.edits.after(statement, line)
+    else:
+        context.edits.before(statement, line)
+
+
+def _if_gradients(context: Context, at: ast.AST, optimizer: str) -> str:
+    """`scaler.step` raises where a plain step would quietly do nothing."""
+    return f"if any(p.grad is not None {context.spell.parameters_of(at, optimizer)}):"
+
+
+def _unscaling(
+    context: Context, schedule: Schedule, home: Home, event: Event, statement: ast.stmt
+) -> list[Line]:
+    named = [
+        e for e in context.events.optimizers_in(event) if context.events.slots(e) == event.slots
+    ]
+    direct = named[0] if named and statement is statement_of(event.node) else None
+    lines: list[Line] = []
+    for slot in sorted(event.slots)[: 1 if direct else None]:
+        number = schedule.scalers_of(frozenset({slot}))[0]
+        optimizer = direct or optimizer_at(context, statement, frozenset({slot}))
+        if optimizer is None:
+            return _unscale_all(context, home, event, statement, number)
+        line = f"{home.at(statement, number, optimizer)}.unscale_({text_of(optimizer)})"
+        if event.node in schedule.guarded:
+            lines += [_if_gradients(context, statement, text_of(optimizer)), f"\t{line}"]
+        else:
+            lines.append(line)
+    return lines
+
+
+def _unscale_all(
+    context: Context, home: Home, event: Event, statement: ast.stmt, scaler: int
+) -> list[Line]:
+    """The optimizers have no names of their own here, but `scale_loss` had a list of them."""
+    for call in context.events.scale_losses:
+        given = scaled_optimizers(call)
+        if (
+            real_scope(call) is real_scope(statement)
+            and len(given) == 1
+            and context.events.slots(*given) == event.slots
+        ):
+            if last_name(given[0]).endswith("s"):
+                each = context.new_local(statement, "opt", "each_optimizer")
+                holder = home.at(statement, scaler, given[0])
+                return [f"for {each} in {text_of(given[0])}:", f"\t{holder}.unscale_({each})"]
+            return [f"{home.at(statement, scaler, given[0])}.unscale_({text_of(given[0])})"]
+    message = "gradients are read here, where the optimizer that must unscale them is not at hand"
+    raise Obstacle(codes.SCALER_OUT_OF_REACH, event.node, message)

@@ -1,0 +1,241 @@
+"""What goes into `enabled=` of a region: the scaler, the user's own flag, or a new parameter."""
+
+import ast
+from collections.abc import Iterator
+
+from ..analysis import values as v
+from ..analysis.bindings import reaching_at, sole_value
+from ..analysis.guards import is_about_precision
+from ..analysis.initialize import Initialize
+from ..analysis.modules import Scope, body_scope, module_of, scope_of
+from ..analysis.syntax import (
+    Function,
+    dotted,
+    exclusive,
+    is_pure,
+    parent,
+    root_name,
+    shallow_copy,
+    within,
+)
+from .context import Context, real_scope
+from .homes import Home
+from .spelling import fresh_name
+
+
+class Unreachable(Exception):
+    """Nothing at this place tells whether mixed precision is on."""
+
+
+class Switches:
+    def __init__(self, context: Context, home: Home | None) -> None:
+        self.context = context
+        self.home = home
+        self._parameters: dict[Scope, str] = {}
+
+    def at(self, node: ast.AST) -> str | None:
+        """None where mixed precision is always on."""
+        flag = self._flag(node)
+        if flag is None:
+            return None
+        if self._has_scaler(node):
+            assert self.home
+            return f"{self.home.nearby(node)}.is_enabled()"
+        if flag is not ...:
+            return str(flag)
+        if self._can_receive(real_scope(node), frozenset()):
+            return self._receive(real_scope(node))
+        if self.home and not self._inference_only(node) and self.home.reaches(node):
+            return f"{self.home.nearby(node)}.is_enabled()"
+        raise Unreachable
+
+    def _has_scaler(self, node: ast.AST) -> bool:
+        return bool(self.home and self.home.at_hand(node) and not self._inference_only(node))
+
+    def _inference_only(self, node: ast.AST) -> bool:
+        """Whether an `initialize` that makes no scaler can be the one in force here."""
+        setup = self.context.setup
+        trains = any(
+            real_scope(call) is real_scope(node) for call in self.context.events.scale_losses
+        )
+        return not trains and any(
+            not i.optimizers
+            and setup.activities[i].covers(node)
+            and not any(
+                other.optimizers and self._accompanies(other, i) for other in setup.initializes
+            )
+            for i in setup.initializes
+        )
+
+    def _accompanies(self, first: Initialize, second: Initialize) -> bool:
+        return first.scope is second.scope and not exclusive(first.call, second.call)
+
+    def _flag(self, node: ast.AST) -> object:
+        """The user's own condition as spelled here; None for always; Ellipsis if out of reach."""
+        setup = self.context.setup
+        if not self.context.activity.owns(scope_of(node)):
+            return ...
+        reaching = [i for i in setup.initializes if setup.activities[i].covers(node)]
+        choices = []
+        for initialize in reaching or setup.initializes:
+            terms = []
+            for term in self._terms(initialize, node):
+                moved = self._translate(term, initialize.scope, node)
+                if moved is None:
+                    return ...
+                terms.append((moved, self.context.settings.is_bool(term)))
+            choices.append(terms)
+        return self.context.spell.either(node, choices)
+
+    def _terms(self, initialize: Initialize, node: ast.AST) -> list[ast.expr]:
+        """The conditions for `initialize` to have run, and with casts on."""
+        guards, activity = self.context.guards, self.context.setup.activities[initialize]
+        others = [i.call for i in self.context.setup.initializes if i is not initialize]
+        terms: list[ast.expr] = []
+        for scope, starts in reversed(activity.after.items()):
+            own = scope is initialize.scope
+            for start in (
+                starts if len(starts) == 1 else [s for s in starts if s is initialize.call]
+            ):
+                later = [node] if scope_of(node) is scope else self._calls_towards(node, scope)
+                found = guards.around(start, later[0] if later else None)
+                either_way = any(
+                    scope_of(other) is scope and exclusive(other, start) for other in others
+                )
+                decisive = (
+                    own
+                    and not either_way
+                    and (bool(later) or not any(map(is_about_precision, found)))
+                )
+                terms += [
+                    t
+                    for t in found
+                    if "__name__" not in ast.unparse(t) and (decisive or is_about_precision(t))
+                ]
+        return terms + guards.own_terms(initialize)
+
+    def _calls_towards(self, node: ast.AST, scope: Scope) -> list[ast.AST]:
+        found = [node]
+        for current in found:
+            function = scope_of(current)
+            if function is not scope and function.outer:
+                sites = self.context.activity.callers(function)
+                found += [site.call for site in sites if site.call not in found]
+        calls = [call for call in found if scope_of(call) is scope]
+        shallowest = min(
+            calls, key=lambda call: len(self.context.guards.around(call)), default=None
+        )
+        return [shallowest] if shallowest else []
+
+    def _translate(self, term: ast.AST, origin: Scope, node: ast.AST) -> ast.expr | None:
+        """The same expression in the names that are visible at the node."""
+        if isinstance(term, ast.expr) and dotted(term) and parent(term):
+            return self._path(term, node)
+        if isinstance(term, ast.Call) and not is_pure(term):
+            return None
+        moved = shallow_copy(term)
+        for name, value in ast.iter_fields(term):
+            children = value if isinstance(value, list) else [value]
+            if any(isinstance(child, ast.expr | ast.keyword) for child in children):
+                results = [self._translate(child, origin, node) for child in children]
+                if None in results:
+                    return None
+                setattr(moved, name, results if isinstance(value, list) else results[0])
+        return moved  # type: ignore[return-value]
+
+    def _path(self, path: ast.expr, node: ast.AST) -> ast.expr | None:
+        root = root_name(path)
+        assert root is not None
+        home = scope_of(root).lookup(root.id)
+        if home is scope_of(node).lookup(root.id) and (home is None or reaching_at(root.id, node)):
+            imported_here = home is not None or module_of(root) is module_of(node)
+            if imported_here or root.id in ("bool", "int", "str", "hasattr", "getattr", "len"):
+                return path
+        values = self.context.flow.values(path)
+        wanted = {x for x in values if v.has_identity(x) or isinstance(x, v.External | v.Package)}
+        if isinstance(path, ast.Attribute) and (owner := self._path(path.value, node)):
+            return ast.Attribute(owner, path.attr, ast.Load())
+        candidates = sorted(self._visible(node), key=lambda pair: pair[0] != dotted(path))
+        for spelled, held in candidates:
+            if wanted.intersection(held) and self._holds_nothing_else(held, values):
+                return ast.parse(spelled, mode="eval").body
+        value = sole_value(path)
+        return (
+            self._translate(value, scope_of(value), node)
+            if value is not path and is_pure(value) and not isinstance(value, ast.Constant)
+            else None
+        )
+
+    def _holds_nothing_else(self, held: tuple[v.Value, ...], values: tuple[v.Value, ...]) -> bool:
+        """`args=None` that some caller leaves out must not be read."""
+        return not any(
+            isinstance(x, v.Constant) and x.node.value is None and x not in values for x in held
+        )
+
+    def _visible(self, node: ast.AST) -> Iterator[tuple[str, tuple[v.Value, ...]]]:
+        flow = self.context.flow
+        for scope in scope_of(node).chain():
+            for name in scope.bindings:
+                bindings = reaching_at(name, node) if scope_of(node).lookup(name) is scope else []
+                # A global that the main block sets is missing when the file is imported.
+                if len(bindings) == 1 or (bindings and scope.outer):
+                    if not isinstance(bindings[0], Function | ast.ClassDef):
+                        yield name, tuple(x for binding in bindings for x in flow.bound(binding))
+            if scope.self_parameter and scope.owner_class:
+                for kind in flow.classes.lineage(scope.owner_class):
+                    constructor = flow.classes.method(kind, "__init__")
+                    for name, targets in body_scope(kind).module.attributes.items():
+                        for target in targets if constructor else ():
+                            if (
+                                isinstance(target.ctx, ast.Store)
+                                and constructor
+                                and within(target, constructor.node)
+                                and dotted(target.value) == "self"
+                            ):
+                                yield f"{scope.self_parameter.arg}.{name}", flow.bound(target)
+
+    def _can_receive(self, function: Scope, seen: frozenset[Scope]) -> bool:
+        if function in seen or function in self._parameters:
+            return True
+        if not isinstance(function.node, Function) or function.name.startswith("__"):
+            return False
+        sites = self.context.activity.callers(function)
+        return bool(sites) and all(
+            site.direct
+            and all(
+                self._is_extensible(other.callee)
+                for other in self.context.flow.calls.callees(site.call)
+            )
+            and self.context.flow.calls.resolved(site.call)
+            and (
+                self._flag(site.call) is not ...
+                or self._has_scaler(site.call)
+                or self._can_receive(real_scope(site.call), seen | {function})
+            )
+            for site in sites
+        )
+
+    def _is_extensible(self, function: Scope) -> bool:
+        return (
+            isinstance(function.node, Function)
+            and function.name != "forward"
+            and not function.name.startswith("__")
+        )
+
+    def _receive(self, function: Scope) -> str:
+        if function not in self._parameters:
+            calls = self.context.flow.calls
+            family = [function]
+            for member in family:  # overrides must all take what any caller passes
+                for site in self.context.activity.callers(member):
+                    family += [s.callee for s in calls.callees(site.call) if s.callee not in family]
+            name = fresh_name(["use_amp", "use_autocast"], family)
+            self._parameters.update(dict.fromkeys(family, name))
+            for member in family:
+                assert isinstance(member.node, Function)
+                self.context.edits.add_parameter(member.node, f"{name}=False")
+            for call in {
+                site.call: None for m in family for site in self.context.activity.callers(m)
+            }:
+                self.context.edits.add_argument(call, f"{name}={self.at(call) or True}")
+        return self._parameters[function]
