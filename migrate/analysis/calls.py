@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from . import values as v
-from .modules import Scope, body_scope, bound_name, scope_of
+from .modules import Module, Scope, body_scope, bound_name, scope_of
 from .syntax import Function, argument, arguments, call_of, find, last_name, parent, unique
 
 if TYPE_CHECKING:
@@ -148,12 +148,12 @@ class CallGraph:
         identifiers = self._spellings(function)
         known = len(identifiers)
         for identifier in identifiers:
-            for module in self.flow.project.search(identifier):
+            for module in self._may_mention(identifier, function):
+                sites = self.flow.solver.ask(self._sites_by_name, module, identifier)
+                yield from (site for site in sites if site.callee is function)
                 aliases = (a for s in module.imports for a in s.names if a.name == identifier)
                 found = [bound_name(alias) for alias in aliases]
                 for mention in module.mentions(identifier):
-                    for call in _calls_around(mention):
-                        yield from (s for s in self.resolved(call) if s.callee is function)
                     if self._may_carry(mention, function):
                         found += self.carriers(mention)
                 identifiers += [name for name in unique(found) if name not in identifiers]
@@ -164,12 +164,26 @@ class CallGraph:
                     calls = [c for c in method.calls if last_name(c.func) == "__init__"]
                     yield from (s for c in calls for s in self.resolved(c) if s.callee is function)
 
+    def _may_mention(self, identifier: str, function: Scope) -> list[Module]:
+        """Every script has its own `main` and `train`; only files that name ours can import it."""
+        project, home = self.flow.project, function.module
+        if identifier != function.name or function.owner_class:
+            return project.search(identifier)
+        if function.outer is not home.scope:
+            return [home]
+        return unique([home, *project.search(identifier, r"\.{}\b|import\b[^#:=]*?(\b{}\b|\*)")])
+
+    def _sites_by_name(self, module: Module, identifier: str) -> Iterator[CallSite]:
+        for mention in module.mentions(identifier):
+            for call in _calls_around(mention):
+                yield from self.resolved(call)
+
     def _spellings(self, function: Scope) -> list[str]:
         if isinstance(function.node, ast.Lambda):
             return self.carriers(function.node)
         owner = function.owner_class
-        if function.name == "forward":
-            return []  # modules are called under any name, and only with tensors
+        if function.name == "forward" or (function.name == "__call__" and not _trains(function)):
+            return []  # modules and transforms are called under any name, and only with data
         if not (owner and function.name in ("__init__", "__call__")):
             return [function.name]
         kinds = [owner, *self.flow.classes.descendants(owner)]
@@ -181,7 +195,7 @@ class CallGraph:
     def _may_carry(self, mention: ast.expr, function: Scope) -> bool:
         """Whether the function, or an object that runs it when called, moves on from here."""
         call = call_of(mention)
-        return self._is(call or mention, function) and (call is None or function.name == "__call__")
+        return (call is None or function.name == "__call__") and self._is(call or mention, function)
 
     def carriers(self, expression: ast.AST) -> list[str]:
         """The identifiers under which the value of this expression may turn up next."""
@@ -207,6 +221,10 @@ class CallGraph:
         if isinstance(above, ast.Dict | ast.List | ast.Tuple | ast.IfExp | ast.BoolOp):
             return self.carriers(above)
         return []
+
+
+def _trains(function: Scope) -> bool:
+    return any(last_name(call.func) in ("backward", "step") for call in function.calls)
 
 
 def _calls_around(mention: ast.expr) -> Iterator[ast.Call]:

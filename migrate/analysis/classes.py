@@ -21,6 +21,9 @@ class Classes:
 
     def lineage(self, node: ast.ClassDef) -> list[ast.ClassDef]:
         """The class and its bases inside the project, nearest first."""
+        return list(self.flow.solver.ask(self._lineage, node))
+
+    def _lineage(self, node: ast.ClassDef) -> list[ast.ClassDef]:
         found = [node]
         for current in found:
             bases = [value for base in current.bases for value in self.flow.values(base)]

@@ -25,6 +25,7 @@ from .syntax import (
     receiver,
     root_name,
     statement_of,
+    unparse,
     walk_local,
 )
 
@@ -75,6 +76,10 @@ class Events:
         self.setup = setup = passes.setup
         self.flow = setup.flow
         self.scale_losses = setup.calls(SCALE_LOSS)
+        self._slots: dict[tuple[ast.expr, ...], Slots] = {}
+        self._events: dict[ast.AST, list[Event]] = {}
+        self._own: dict[Scope, list[Event]] = {}
+        self._acts: dict[Scope, set[Act]] = {}
         self._initializes = {i.call: i for i in setup.initializes}
         spellings = [e for call in self.scale_losses for e in scaled_optimizers(call)]
         matches = [setup.matching(e) for e in (*spellings, *(m.value for m in setup.step_mentions))]
@@ -87,8 +92,11 @@ class Events:
         self.everything: Slots = frozenset(range(len(self.optimizers)))
 
     def slots(self, *expressions: ast.expr) -> Slots:
-        found = [optimizer for e in expressions for optimizer in self.setup.matching(e)]
-        return frozenset(i for i, group in enumerate(self.optimizers) if set(group) & set(found))
+        if expressions not in self._slots:
+            found = {optimizer for e in expressions for optimizer in self.setup.matching(e)}
+            numbers = (i for i, group in enumerate(self.optimizers) if found.intersection(group))
+            self._slots[expressions] = frozenset(numbers)
+        return self._slots[expressions]
 
     def optimizers_in(self, event: Event) -> list[ast.expr]:
         """The expressions by which an event names its optimizers."""
@@ -106,27 +114,43 @@ class Events:
         ]
 
     def of(self, root: ast.AST) -> list[Event]:
-        """In the order in which they happen."""
+        """In the order in which they happen. A call counts if its callee does anything."""
+        return [
+            event
+            for event in self._candidates(root)
+            if event.act is not Act.CALL or self.acts_in(event)
+        ]
+
+    def acts_in(self, call: Event) -> set[Act]:
+        sites = self.flow.calls.callees(call.node) if isinstance(call.node, ast.Call) else []
+        return {act for site in sites for act in self.acts_of(site.callee)}
+
+    def _candidates(self, root: ast.AST) -> list[Event]:
         found: list[Event] = []
         for node in walk_local(root):
             if isinstance(node, ast.Call):
-                found += self._of_call(node)
+                if node not in self._events:
+                    self._events[node] = list(self._of_call(node))
+                found += self._events[node]
             elif isinstance(node, ast.Attribute) and node.attr in ("grad", "_grad"):
                 found += self._of_gradient(node)
         return found
 
-    def acts_of(self, function: Scope) -> tuple[Act, ...]:
-        return self.flow.solver.ask(self._acts_of, function)
-
-    def _acts_of(self, function: Scope) -> Iterator[Act]:
-        for event in (
-            event for node in function.body or function.results for event in self.of(node)
-        ):
-            if event.act is Act.CALL and isinstance(event.node, ast.Call):
-                for site in self.flow.calls.callees(event.node):
-                    yield from self.acts_of(site.callee)
-            else:
-                yield event.act
+    def acts_of(self, function: Scope) -> set[Act]:
+        """Everything that a function and its callees may do."""
+        if function not in self._acts:
+            acts, functions = set[Act](), [function]
+            for current in functions:
+                if current not in self._own:
+                    nodes = current.body or current.results
+                    self._own[current] = [e for node in nodes for e in self._candidates(node)]
+                for event in self._own[current]:
+                    acts.add(event.act)
+                    if event.act is Act.CALL and isinstance(event.node, ast.Call):
+                        callees = (site.callee for site in self.flow.calls.callees(event.node))
+                        functions += [callee for callee in callees if callee not in functions]
+            self._acts[function] = acts - {Act.CALL}
+        return self._acts[function]
 
     def trains(self, function: Scope) -> bool:
         return bool(_CORE.intersection(self.acts_of(function)))
@@ -152,9 +176,8 @@ class Events:
                 yield Event(Act.BARE_BACKWARD, call)
         elif self._is_sync(call):
             yield Event(Act.SYNC, call, self.everything)
-        elif sites := [s for s in self.flow.calls.callees(call) if self.passes.activity.enters(s)]:
-            if any([self.acts_of(site.callee) for site in sites]):
-                yield Event(Act.CALL, call, self._concerned(call))
+        elif any(map(self.passes.activity.enters, self.flow.calls.callees(call))):
+            yield Event(Act.CALL, call, self._concerned(call))
         elif name == "zero_grad" and owner is not None:
             yield self._zeroing(call, owner)
         elif name == "step" and owner is not None and self._is_foreign_optimizer(owner):
@@ -215,11 +238,9 @@ class Events:
 
     def _is_foreign_optimizer(self, owner: ast.expr) -> bool:
         makers = self.flow.makers(self.flow.values(owner))
-        if any("sched" in text.lower() for text in (*makers, ast.unparse(owner))):
+        if any("sched" in text.lower() for text in (*makers, unparse(owner))):
             return False
-        return "opt" in ast.unparse(owner).lower() or any(
-            m.startswith("torch.optim.") for m in makers
-        )
+        return "opt" in unparse(owner).lower() or any(m.startswith("torch.optim.") for m in makers)
 
     def wraps_optimizer(self, step: ast.Call) -> bool:
         """Whether what steps here was built around an initialized optimizer, by outside code."""
@@ -232,9 +253,9 @@ class Events:
     def _is_sync(self, call: ast.Call) -> bool:
         owner = receiver(call, "synchronize", "reduce")
         if owner is not None and not arguments(call):
-            return bool(self.slots(owner)) or "reducer" in ast.unparse(owner).lower()
+            return bool(self.slots(owner)) or "reducer" in unparse(owner).lower()
         name = last_name(call.func)
-        about = " ".join([name, *map(ast.unparse, arguments(call))])
+        about = " ".join([name, *map(unparse, arguments(call))])
         return bool(_SYNC.search(name) and re.search(r"grad|param|model", about))
 
     def _of_gradient(self, node: ast.Attribute) -> Iterator[Event]:
@@ -276,8 +297,8 @@ class Events:
             return False
         for binding in reaching(tensor):
             value = assigned_value(binding)
-            if value is not None and _INPUT_MAKERS.search(ast.unparse(value)):
-                return "Parameter" not in ast.unparse(value) and not self._is_optimized(tensor)
+            if value is not None and _INPUT_MAKERS.search(unparse(value)):
+                return "Parameter" not in unparse(value) and not self._is_optimized(tensor)
             if isinstance(binding, ast.arg):
                 given = [
                     site.argument(binding) for site in self.flow.calls.callers(scope_of(binding))
@@ -293,10 +314,10 @@ class Events:
             rf"\b{tensor.id}\.(requires_grad = True|requires_grad_\((True)?\)|retain_grad\()"
         )
         from_loop = any(
-            isinstance(a, ast.For) and "param" in ast.unparse(a.iter) for a in ancestors(tensor)
+            isinstance(a, ast.For) and "param" in unparse(a.iter) for a in ancestors(tensor)
         )
         return not from_loop and any(
-            not isinstance(s, ast.For | ast.If | ast.With) and asks.search(ast.unparse(s))
+            not isinstance(s, ast.For | ast.If | ast.With) and asks.search(unparse(s))
             for s in statements
         )
 

@@ -9,7 +9,7 @@ from .availability import Availability
 from .bindings import sole_value
 from .initialize import Initialize
 from .setups import Setup
-from .syntax import branches, constant, dotted, find, last_name, parent, receiver, same
+from .syntax import branches, constant, dotted, find, last_name, parent, receiver, same, unparse
 
 _ABOUT_PRECISION = re.compile(
     r"fp_?16|(?<![a-z])amp|apex|half|mixed|precision|opt_level|float16|O0", re.I
@@ -17,7 +17,7 @@ _ABOUT_PRECISION = re.compile(
 
 
 def is_about_precision(test: ast.expr) -> bool:
-    return bool(_ABOUT_PRECISION.search(ast.unparse(test)))
+    return bool(_ABOUT_PRECISION.search(unparse(test)))
 
 
 def conjuncts(test: ast.expr, truth: bool = True) -> list[ast.expr]:
@@ -143,5 +143,5 @@ def scales_by_itself(call: ast.Call) -> bool:
     return scaled or (
         bool(call.args)
         and "loss" not in last_name(owner).lower()
-        and "loss" in ast.unparse(call.args[0])
+        and "loss" in unparse(call.args[0])
     )

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from .flow import Flow
 from .modules import Scope
-from .syntax import arguments, constant, find, last_name, receiver
+from .syntax import arguments, constant, find, last_name, receiver, unparse
 
 Degree = tuple[Fraction, str]
 """A number, times an exponent that is only known at run time if the string is not empty."""
@@ -190,6 +190,6 @@ def _power(base: Degree, exponent: ast.expr) -> Degree:
     number = constant(magnitude)
     if isinstance(number, int | float) and number:
         return base[0] * (1 / Fraction(number) if inverse else Fraction(number)), base[1]
-    if base[1] == (ast.unparse(magnitude) if inverse else ""):
-        return base[0], "" if inverse else ast.unparse(magnitude)
+    if base[1] == (unparse(magnitude) if inverse else ""):
+        return base[0], "" if inverse else unparse(magnitude)
     raise _Unknown

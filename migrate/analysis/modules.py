@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..sources import SourceFile
-from .syntax import Definition, Function, decorator_names, start
+from .syntax import Definition, Function, decorator_names, start, unparse
 
 LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _LEAVES = (ast.expr_context, ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
@@ -235,7 +235,7 @@ def text_of(node: ast.AST) -> str:
     module = module_of(node)
     first, last = module.span(node)
     text = module.source.text[first:last]
-    return ast.unparse(node) if "\n" in text or "\r" in text else text
+    return unparse(node) if "\n" in text or "\r" in text else text
 
 
 def place(node: ast.AST) -> tuple[Path, tuple[int, int]]:

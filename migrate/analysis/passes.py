@@ -17,6 +17,7 @@ from .syntax import (
     last_name,
     parent,
     receiver,
+    unparse,
     walk_local,
 )
 from .torch_ops import LOWERED, MODULE_METHODS, NO_WEIGHTS
@@ -181,7 +182,7 @@ class Passes:
             yield Effect.MODEL if kind is Kind.MODEL else Effect.NETWORK
         if call in self._calls or self.is_backward(call) or call.func in self.setup.step_mentions:
             yield Effect.TRAINS
-        elif name == "step" and owner is not None and "opt" in ast.unparse(owner).lower():
+        elif name == "step" and owner is not None and "opt" in unparse(owner).lower():
             yield Effect.TRAINS
         elif name in LOWERED and self.is_torch_op(call):
             yield Effect.MATMUL
@@ -237,11 +238,11 @@ def is_data_loop(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
     counts = isinstance(source, ast.Call) and dotted(source.func) == "range"
     parts = receiver(source, "items", "keys", "values") is not None
     in_module = scope_of(loop).name == "forward"
-    return not (counts or parts or in_module) and bool(_DATA.search(ast.unparse(source)))
+    return not (counts or parts or in_module) and bool(_DATA.search(unparse(source)))
 
 
 def _is_weight(owner: ast.expr | None) -> bool:
-    text = ast.unparse(owner) if owner is not None else ""
+    text = unparse(owner) if owner is not None else ""
     return (
         bool(re.search(r"\.data\b|weight|param|^(p|w|slow|ema\w*)\b", text)) and "grad" not in text
     )

@@ -1,5 +1,6 @@
 """Plays a trace against GradScaler's rules, to prove a plan or to say where it breaks."""
 
+import ast
 import enum
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Stage(enum.Enum):
 
 State = tuple[tuple[Grads, Stage], ...]
 """By optimizer."""
+_NOTHING = Event(Act.CALL, ast.Pass())
 
 
 @dataclass
@@ -44,8 +46,7 @@ def play(trace: Trace, optimizers: int) -> Outcome:
     pending, seen = [(0, start)], {(0, start)}
     for node, state in pending:
         for following in sorted(trace.following[node]):
-            event = trace.events[following]
-            assert event is not None
+            event = trace.events[following] or _NOTHING
             for slot in event.slots:
                 outcome.gradients[event][slot].add(state[slot][0])
             if fault := _fault(event, state):

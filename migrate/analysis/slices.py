@@ -7,7 +7,16 @@ from .bindings import as_read, fillings, reaching, source_of
 from .flow import is_self
 from .modules import scope_of
 from .passes import Passes
-from .syntax import arguments, last_name, local_ancestors, parent, receiver, statement_of, unique
+from .syntax import (
+    arguments,
+    last_name,
+    local_ancestors,
+    parent,
+    receiver,
+    statement_of,
+    unique,
+    unparse,
+)
 
 _DETACHING = frozenset({"detach", "item", "size", "tolist", "numpy"})
 
@@ -83,6 +92,6 @@ def _is_detached(node: ast.AST) -> bool:
     if isinstance(node, ast.Call) and last_name(node.func) in _DETACHING:
         return True
     return any(
-        isinstance(above, ast.With) and "no_grad" in ast.unparse(above.items[0])
+        isinstance(above, ast.With) and "no_grad" in unparse(above.items[0])
         for above in local_ancestors(node)
     )

@@ -253,7 +253,7 @@ def is_pure(node: ast.AST) -> bool:
 
 
 def same(first: ast.AST, second: ast.AST) -> bool:
-    return ast.unparse(first) == ast.unparse(second)
+    return unparse(first) == unparse(second)
 
 
 def unique(items: Iterable[_Item]) -> list[_Item]:
@@ -265,3 +265,10 @@ def shallow_copy(node: _Node) -> _Node:
     made = type(node)(**dict(ast.iter_fields(node)))
     made.__dict__["lineno"] = 0  # ast.unparse looks for type comments by line
     return made
+
+
+def unparse(node: ast.AST) -> str:
+    text: str | None = node.__dict__.get("unparsed")
+    if text is None:
+        text = node.__dict__["unparsed"] = ast.unparse(node)
+    return text

@@ -6,15 +6,17 @@ truth until something assigns to it, so `if last: clip` and `if last: step` go t
 
 import ast
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 from .events import Act, Event, Events, Slots
 from .guards import Guards, conjuncts, negation
 from .modules import Scope, scope_of
 from .syntax import (
     Definition,
+    Function,
     Jump,
     Loop,
     blocks,
@@ -27,6 +29,7 @@ from .syntax import (
     parameters,
     targets_in,
     unique,
+    unparse,
 )
 
 Facts = frozenset[str]
@@ -35,14 +38,16 @@ States = set[tuple[int, Facts]]
 Marks = dict[tuple[ast.stmt, bool], list[Event]]
 """Events to imagine before (False) or after (True) a statement."""
 
-_MAX_STATES = 400
+# Past these limits conditions are forgotten, which adds paths and never hides one.
+_MAX_CASES = 24
+_MAX_DETAILED_NODES = 4000
 _MAX_CALL_DEPTH = 12
 _CHANGES_BY_ITSELF = re.compile(r"%|iter|step\b|epoch|count|idx|random|\(")
 
 
 @dataclass
 class Trace:
-    """A graph of events. Node 0 is the start; an event is repeated for each way to reach it."""
+    """A graph of events. Nodes without one are the start (0) and places where paths meet."""
 
     events: list[Event | None] = field(default_factory=lambda: [None])
     following: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
@@ -50,9 +55,10 @@ class Trace:
     def nodes(self, *acts: Act) -> list[tuple[int, Event]]:
         return [(n, e) for n, e in enumerate(self.events) if e and e.act in acts]
 
-    def reachable(self, first: int, stops: Callable[[Event], bool]) -> list[Event]:
-        """The events after a node, up to and including those that stop the search."""
-        seen, pending, found = set[int](), sorted(self.following[first]), []
+    def reachable(self, first: list[int], stops: Callable[[Event], bool]) -> list[Event]:
+        """The events after some nodes, up to and including those that stop the search."""
+        seen, found = set[int](), []
+        pending = sorted({node for each in first for node in self.following[each]})
         for node in pending:
             if node not in seen:
                 seen.add(node)
@@ -65,29 +71,34 @@ class Trace:
 
 @dataclass
 class _Frame:
-    path: tuple[ast.AST, ...]
+    stack: tuple[ast.AST, ...]
     optimizers: dict[str, Slots]
     """Which optimizers this call's parameters hold."""
     returns: States = field(default_factory=set)
     breaks: States = field(default_factory=set)
     continues: States = field(default_factory=set)
 
+    @property
+    def path(self) -> tuple[ast.AST, ...]:
+        """Calls further up are not told apart, or class hierarchies would multiply the graph."""
+        return self.stack[-2:]
 
-def trace(events: Events, guards: Guards, marks: Marks | None = None) -> Trace:
-    return _Tracer(events, guards, marks or {}).run()
 
-
-class _Tracer:
-    def __init__(self, events: Events, guards: Guards, marks: Marks) -> None:
+class Tracer:
+    def __init__(self, events: Events, guards: Guards) -> None:
         self.events = events
         self.guards = guards
-        self.marks = marks
+        self.marks: Marks = {}
         self.activity = events.passes.activity
         self.trace = Trace()
         self._numbers: dict[object, int] = {}
+        self._exits: dict[int, States] = {}
         self._known: dict[ast.AST, list[Event]] = {}
+        self._relevant: dict[ast.stmt, bool] = {}
+        self._branches: dict[tuple[ast.If, bool], tuple[bool, Facts, list[Facts]]] = {}
 
-    def run(self) -> Trace:
+    def run(self, marks: Marks) -> Trace:
+        self.marks, self.trace, self._numbers, self._exits = marks, Trace(), {}, {}
         roots = [s for s in self.activity.scopes if self._is_root(s) and self.events.trains(s)]
         start: States = {(0, frozenset())}
         for root in roots:
@@ -114,12 +125,28 @@ class _Tracer:
         return scope in self.activity.roots and not self.activity.callers(scope)
 
     def _repeat(self, roots: list[Scope], states: States) -> States:
-        seen: States = set()
-        while states:
+        seen: set[Facts] = set()
+        finished: States = set()
+        while states := {s for s in self._join(tuple(roots), states, ()) if s[1] not in seen}:
+            seen |= {facts for _, facts in states}
             results = (self._call(root, states, _Frame((), {})) for root in roots)
-            states = {(n, _lasting(facts)) for n, facts in set().union(*results)} - seen
-            seen |= states
-        return seen
+            states = {(n, _lasting(facts)) for n, facts in set().union(*results)}
+            finished |= states
+        return finished
+
+    def _join(self, key: object, states: States, path: tuple[ast.AST, ...]) -> States:
+        """Paths that know the same meet in one node, so what follows is traced once."""
+        return self._link((key, path), None, states)
+
+    def _link(self, key: object, event: Event | None, states: States) -> States:
+        reached: States = set()
+        for previous, facts in sorted(states, key=lambda state: (state[0], sorted(state[1]))):
+            number = self._numbers.setdefault((key, facts), len(self.trace.events))
+            if number == len(self.trace.events):
+                self.trace.events.append(event)
+            self.trace.following[previous].add(number)
+            reached.add((number, facts))
+        return reached
 
     def _call(self, function: Scope, states: States, frame: _Frame) -> States:
         if isinstance(function.node, ast.Lambda):
@@ -132,7 +159,8 @@ class _Tracer:
                 states = self._emit(self.marks.get((statement, False), ()), states, frame)
                 states = self._statement(statement, states, frame)
                 states = self._emit(self.marks.get((statement, True), ()), states, frame)
-            if len(states) > _MAX_STATES:
+            cases = _MAX_CASES if len(self.trace.events) < _MAX_DETAILED_NODES else 0
+            if len({facts for _, facts in states}) > cases:
                 states = {(node, frozenset()) for node, _ in states}
         return states
 
@@ -148,9 +176,7 @@ class _Tracer:
         for expression in header_expressions(statement):
             states = _forget(self._expression(expression, states, frame), expression)
         if isinstance(statement, ast.If):
-            taken, skipped = (
-                self._assume(statement.test, truth, states) for truth in (True, False)
-            )
+            taken, skipped = (self._assume(statement, truth, states) for truth in (True, False))
             return self._block(statement.body, taken, frame) | self._block(
                 statement.orelse, skipped, frame
             )
@@ -173,13 +199,16 @@ class _Tracer:
     def _loop(self, loop: Loop, states: States, frame: _Frame) -> States:
         """We take it that a loop runs at least once, and one over optimizers as a single act."""
         inner = replace(frame, breaks=set(), continues=set())
-        seen: States = set()
+        seen: set[Facts] = set()
         finished: States = set()
-        while states:
-            seen |= states
+        while True:
             entering = {(n, _lasting(facts, loop)) for n, facts in _forget(states, loop)}
+            entering = {s for s in self._join(loop, entering, frame.path) if s[1] not in seen}
+            if not entering:
+                break
+            seen |= {facts for _, facts in entering}
             finished |= self._block(loop.body, entering, inner) | inner.continues
-            states = set() if self._is_over_optimizers(loop) else finished - seen
+            states = set() if self._is_over_optimizers(loop) else finished
         endless = isinstance(loop, ast.While) and constant(loop.test) in (True, 1)
         return self._block(loop.orelse, set() if endless else finished, frame) | inner.breaks
 
@@ -196,13 +225,41 @@ class _Tracer:
                 finished |= self._block(handler.body, states, frame)
         return self._block(attempt.finalbody, finished, frame)
 
-    def _assume(self, test: ast.expr, truth: bool, states: States) -> States:
-        if self.guards.truth_when_on(test) is (not truth):
-            return set()
-        terms = [term for term in conjuncts(test, truth) if is_pure(term)]
-        claims = {ast.unparse(term) for term in terms}
-        denials = [{ast.unparse(part) for part in conjuncts(negation(term))} for term in terms]
-        return {(n, facts | claims) for n, facts in states if not any(d <= facts for d in denials)}
+    def _assume(self, branch: ast.If, truth: bool, states: States) -> States:
+        if (branch, truth) not in self._branches:
+            possible = self.guards.truth_when_on(branch.test) is not (not truth)
+            terms = [
+                t
+                for t in conjuncts(branch.test, truth)
+                if is_pure(t) and self._is_telling(t, branch)
+            ]
+            denials = [frozenset(map(unparse, conjuncts(negation(term)))) for term in terms]
+            self._branches[branch, truth] = possible, frozenset(map(unparse, terms)), denials
+        possible, claims, denials = self._branches[branch, truth]
+        open_to = (
+            state for state in states if possible and not any(d <= state[1] for d in denials)
+        )
+        return {(node, facts | claims) for node, facts in open_to}
+
+    def _is_telling(self, term: ast.expr, branch: ast.If) -> bool:
+        """Worth remembering: it is tested again, or it picks one of two ways to train."""
+        if any(self._tests[atom] > 1 for atom in _atoms(term)):
+            return True
+        halves = (branch.body, branch.orelse)
+        return all(any(e.act is Act.STEP for s in half for e in self._of(s)) for half in halves)
+
+    @cached_property
+    def _tests(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for scope in filter(self.events.trains, self.activity.scopes):
+            tests = [branch.test for branch in find(ast.If, *scope.body) if self._matters(branch)]
+            own = Counter(atom for test in tests for atom in _atoms(test))
+            counts.update({a: n for a, n in own.items() if n > 1 or _shared(frozenset({a}))})
+            flags = (
+                (p.arg for p in parameters(scope.node)) if isinstance(scope.node, Function) else ()
+            )
+            counts.update({flag: 2 for flag in flags if flag in own})
+        return counts
 
     def _expression(self, root: ast.AST, states: States, frame: _Frame) -> States:
         for event in self._of(root):
@@ -217,7 +274,7 @@ class _Tracer:
         sites = self.events.flow.calls.callees(event.node)
         if not any(self.events.trains(site.callee) for site in sites):
             return self._emit(self._flattened([event]), states, frame)
-        if event.node in frame.path or len(frame.path) > _MAX_CALL_DEPTH:
+        if event.node in frame.stack or len(frame.stack) > _MAX_CALL_DEPTH:
             return states
         result: States = set()
         # An abstract method, which only raises, contributes no path.
@@ -230,14 +287,22 @@ class _Tracer:
                 for name, e in given.items()
                 if isinstance(constant(e), bool)
             }
-            for facts in {facts for _, facts in states}:
-                entering = {(n, _shared(facts) | fixed) for n, known in states if known == facts}
-                inner = _Frame((*frame.path, event.node), held)
-                local = facts - _shared(facts)
-                result |= {
-                    (n, _shared(f) | local) for n, f in self._call(site.callee, entering, inner)
-                }
-        return result
+            stack = (*frame.stack, event.node)
+            for node, facts in self._join(
+                (event.node, site.callee, *held.values()), states, frame.path[-1:]
+            ):
+                if node not in self._exits:
+                    entering = {
+                        (
+                            node,
+                            _shared(facts)
+                            | {f for f in fixed if self._tests[f.removeprefix("not ")]},
+                        )
+                    }
+                    exits = self._call(site.callee, entering, _Frame(stack, held))
+                    self._exits[node] = {(n, _shared(f) | facts - _shared(facts)) for n, f in exits}
+                result |= self._exits[node]
+        return self._join((event.node, None), result, frame.path)
 
     def _slots(self, expression: ast.expr, frame: _Frame) -> Slots:
         passed = frame.optimizers.get(expression.id) if isinstance(expression, ast.Name) else None
@@ -249,8 +314,7 @@ class _Tracer:
             if event.act is not Act.CALL or not isinstance(event.node, ast.Call):
                 yield event
                 continue
-            sites = self.events.flow.calls.callees(event.node)
-            acts = {act for site in sites for act in self.events.acts_of(site.callee)}
+            acts = self.events.acts_in(event)
             acts -= {Act.READ, Act.MAYBE_READ} if Act.SYNC in acts else set()
             acts -= {Act.MAYBE_READ} if Act.READ in acts else set()
             order = sorted(acts, key=lambda act: (act in (Act.ZERO, Act.MAYBE_ZERO), act.value))
@@ -261,16 +325,7 @@ class _Tracer:
             named = [self._slots(e, frame) for e in self.events.optimizers_in(event)]
             if named and all(named):
                 event = replace(event, slots=frozenset().union(*named))
-            reached: States = set()
-            for previous, facts in sorted(states, key=lambda state: (state[0], sorted(state[1]))):
-                number = self._numbers.setdefault(
-                    (event, frame.path, facts), len(self.trace.events)
-                )
-                if number == len(self.trace.events):
-                    self.trace.events.append(event)
-                self.trace.following[previous].add(number)
-                reached.add((number, facts))
-            states = reached
+            states = self._link((event, frame.path), event, states)
         return states
 
     def _of(self, node: ast.AST) -> list[Event]:
@@ -286,20 +341,35 @@ class _Tracer:
         return [e for item in block.items for e in self._of(item) if e.act is Act.BACKWARD]
 
     def _matters(self, statement: ast.stmt) -> bool:
-        return bool(self._of(statement)) or any(
-            isinstance(s, Jump | ast.Raise) for s in find(ast.stmt, statement)
-        )
+        if statement not in self._relevant:
+            leaves = isinstance(statement, ast.Raise) or any(
+                isinstance(s, Jump) for s in find(ast.stmt, statement)
+            )
+            self._relevant[statement] = leaves or bool(self._of(statement))
+        return self._relevant[statement]
+
+
+def _atoms(test: ast.expr) -> list[str]:
+    """The comparisons and flags in a test, each spelled alike whether it is negated or not."""
+    if isinstance(test, ast.BoolOp):
+        return [atom for operand in test.values for atom in _atoms(operand)]
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return _atoms(test.operand)
+    return [min(unparse(test), unparse(negation(test)), key=lambda text: (len(text), text))]
 
 
 def _forget(states: States, node: ast.AST) -> States:
     """Drop what is known about anything that the node assigns to."""
     if not any(facts for _, facts in states):
         return states
-    assigned = set(map(last_name, targets_in(node)))
-    return {
-        (n, frozenset(f for f in facts if assigned.isdisjoint(re.findall(r"\w+", f))))
-        for n, facts in states
-    }
+    if "assigned" not in node.__dict__:
+        node.__dict__["assigned"] = frozenset(map(last_name, targets_in(node)))
+    return {(n, _without(facts, node.__dict__["assigned"])) for n, facts in states}
+
+
+@lru_cache(maxsize=4096)
+def _without(facts: Facts, names: frozenset[str]) -> Facts:
+    return frozenset(fact for fact in facts if names.isdisjoint(re.findall(r"\w+", fact)))
 
 
 def _lasting(facts: Facts, loop: ast.AST | None = None) -> Facts:
@@ -308,6 +378,7 @@ def _lasting(facts: Facts, loop: ast.AST | None = None) -> Facts:
     return frozenset(fact for fact in kept if not _CHANGES_BY_ITSELF.search(fact))
 
 
+@lru_cache(maxsize=1024)
 def _shared(facts: Facts) -> Facts:
     """Facts about attributes, such as `args.accumulate > 1`, hold in callees too."""
     return frozenset(

@@ -15,6 +15,7 @@ from ..analysis.syntax import (
     parent,
     receiver,
     statement_of,
+    unparse,
 )
 from .context import Context
 from .homes import Home
@@ -64,7 +65,7 @@ def _is_still_read(context: Context, assignment: ast.Assign) -> bool:
     values = [use.node for use in context.setup.uses if use.name == "apex.amp"]
     elsewhere = [node for node in values if node is not assignment.value]
     return any(
-        last_name(node) in names and ast.unparse(node) != ast.unparse(assignment.value)
+        last_name(node) in names and unparse(node) != unparse(assignment.value)
         for node in elsewhere
     ) or any(
         isinstance(target, ast.Name) and any(use in values for use in uses_of(target))

@@ -16,6 +16,7 @@ from ..analysis.syntax import (
     receiver,
     statement_of,
     unique,
+    unparse,
 )
 from .context import Context
 
@@ -62,7 +63,7 @@ def _is_protected(call: ast.Call) -> bool:
         for item in above.items
     ]
     return any(
-        "autocast(" in (text := ast.unparse(item)) and "False" in text or "disable_casts" in text
+        "autocast(" in (text := unparse(item)) and "False" in text or "disable_casts" in text
         for item in managers
     )
 

@@ -5,7 +5,7 @@ import ast
 from .. import codes
 from ..analysis.flow import Flow
 from ..analysis.modules import Module, Scope, body_scope
-from ..analysis.syntax import Function, decorator_names, find, last_name
+from ..analysis.syntax import Function, decorator_names, find, last_name, unparse
 from ..analysis.torch_ops import LOWERED
 from ..edits import Edits
 from .context import Context
@@ -40,7 +40,7 @@ def multiplies_matrices(flow: Flow, function: Scope, depth: int = 0) -> bool:
     ):
         return True
     if any(
-        last_name(call.func).startswith("conv") and "grad" in ast.unparse(call.func)
+        last_name(call.func).startswith("conv") and "grad" in unparse(call.func)
         for call in function.calls
     ):
         return True

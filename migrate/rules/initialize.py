@@ -24,6 +24,7 @@ from ..analysis.syntax import (
     same,
     start,
     targets_in,
+    unparse,
     within,
 )
 from ..edits import Line, Part
@@ -172,7 +173,7 @@ class Creation:
     def _may_be_none(self, expression: ast.expr) -> bool:
         values = self.context.flow.values(expression)
         tested = any(
-            dotted(expression) and (dotted(expression) or "") in ast.unparse(t)
+            dotted(expression) and (dotted(expression) or "") in unparse(t)
             for t in self.context.guards.around(expression)
         )
         return not tested and any(isinstance(x, v.Constant) for x in values)
@@ -291,7 +292,7 @@ class Creation:
     def _is_steady(self, initialize: Initialize, outer: list[ast.stmt]) -> bool:
         """Whether every round of the loop around it decides alike, unlike `if epoch == 0`."""
         terms = self.context.guards.around(initialize.call, outer[-1])
-        return all(is_about_precision(term) and "init" not in ast.unparse(term) for term in terms)
+        return all(is_about_precision(term) and "init" not in unparse(term) for term in terms)
 
     def _can_hoist(self, initialize: Initialize, outer: list[ast.stmt]) -> bool:
         assert self.home
@@ -395,7 +396,7 @@ def _number(literal: float | str, call: ast.Call) -> float:
 
 def _settings(initialize: Initialize) -> dict[str, str]:
     return {
-        n: ast.unparse(e)
+        n: unparse(e)
         for n, e in initialize.options.items()
         if n in ("enabled", "opt_level", "loss_scale")
     }
@@ -424,7 +425,5 @@ def _pairs(target: ast.expr, source: ast.expr) -> Iterator[tuple[ast.expr, ast.e
 def _joined(expressions: Sequence[ast.expr]) -> tuple[Part, ...]:
     parts: list[Part] = []
     for expression in expressions:
-        parts += [", "] * bool(parts) + [
-            expression if parent(expression) else ast.unparse(expression)
-        ]
+        parts += [", "] * bool(parts) + [expression if parent(expression) else unparse(expression)]
     return tuple(parts)

@@ -15,6 +15,7 @@ from ..analysis.syntax import (
     last_name,
     parent,
     statement_of,
+    unparse,
 )
 from .context import Context
 from .homes import Home
@@ -142,7 +143,7 @@ def _report(context: Context, schedule: Schedule) -> None:
             statement_of(event.node),
             *(a.iter for a in ancestors(event.node) if isinstance(a, ast.For)),
         ]
-        texts = " ".join(ast.unparse(node) for node in around)
+        texts = " ".join(unparse(node) for node in around)
         if (
             "master_params" not in texts
             and "param_groups" not in texts

@@ -15,9 +15,11 @@ from ..analysis.slices import Slice, slice_of
 from ..analysis.syntax import (
     Comprehension,
     Definition,
+    Function,
     argument,
     arguments,
     blocks,
+    decorator_names,
     find,
     header_expressions,
     last_name,
@@ -240,7 +242,27 @@ class Regions:
             isinstance(n, ast.Yield | ast.YieldFrom | ast.Await) for n in walk_local(node)
         ):
             return False
+        if any(
+            self._casts_for_itself(s.callee)
+            for c in find(ast.Call, node)
+            for s in self.context.flow.calls.callees(c)
+        ):
+            return False
         return not (self.protects_fp32 and self._has_fp32_work(node))
+
+    def _casts_for_itself(self, function: Scope) -> bool:
+        """An evaluation function keeps its region inside, where every caller gets it."""
+        evaluates = any(last_name(call.func) in ("no_grad", "eval") for call in function.calls) or (
+            isinstance(function.node, Function) and "no_grad" in decorator_names(function.node)
+        )
+        owner = function.owner_class
+        return (
+            evaluates
+            and function in self.context.activity
+            and not (owner and self.passes.is_module_class(owner))
+            and Effect.MODEL in self.passes.effects_of(function)
+            and self.switches.is_at_hand(function.body[-1])
+        )
 
     def _has_fp32_work(self, node: ast.AST) -> bool:
         return bool(self._effects(node) & ({Effect.MATMUL, Effect.NETWORK} - self.casts))

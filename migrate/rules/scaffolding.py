@@ -25,6 +25,7 @@ from ..analysis.syntax import (
     root_name,
     statement_of,
     unique,
+    unparse,
 )
 from ..options import Options
 from .plan import Plan
@@ -67,7 +68,7 @@ class Scaffolding:
     ) -> None:
         """`kept` still use Apex. `frozen` modules hold a setup that must stay exactly as it is."""
         editable = [m for m in modules if self.project.tree.is_target(m.path) and m not in frozen]
-        for module in unique([*editable, *self._reexporters(references, frozen)]):
+        for module in unique([*editable, *self._reexporters(frozen)]):
             for statement in module.imports:
                 self._imports(statement, references, kept)
         guards = [g for g in self.availability.guards if self._gone.issuperset(tried_aliases(g))]
@@ -90,16 +91,10 @@ class Scaffolding:
             b in self._gone for b in reaching(root) if isinstance(b, ast.alias)
         )
 
-    def _reexporters(self, references: list[Reference], frozen: list[Module]) -> list[Module]:
-        names = unique(
-            bound_name(alias)
-            for r in references
-            for s in module_of(r.node).imports
-            for alias in apex_aliases(s)
-        )
+    def _reexporters(self, frozen: list[Module]) -> list[Module]:
         found = [
             m
-            for name in unique(["amp", *names])
+            for name in ("amp", "apex")
             for m in self.project.search(name, r"import\b[^#]*?\b{}\b")
         ]
         return [m for m in found if self.project.tree.is_target(m.path) and m not in frozen]
@@ -130,10 +125,10 @@ class Scaffolding:
         rest = [alias for alias in statement.names if alias not in gone]
         if isinstance(statement, ast.ImportFrom) and rest:
             self.edits.substitute(
-                statement, ast.unparse(ast.ImportFrom(statement.module, rest, statement.level))
+                statement, unparse(ast.ImportFrom(statement.module, rest, statement.level))
             )
         else:
-            self.edits.substitute(statement, *[ast.unparse(ast.Import(rest))] * bool(rest))
+            self.edits.substitute(statement, *[unparse(ast.Import(rest))] * bool(rest))
         for alias in gone:
             home = scope_of(alias).lookup(bound_name(alias))
             for stand_in in home.bindings[bound_name(alias)] if home else ():

@@ -6,7 +6,16 @@ from .. import codes
 from ..analysis.bindings import uses_of
 from ..analysis.events import Act, Event
 from ..analysis.setups import scaled_optimizers
-from ..analysis.syntax import argument, call_of, find, parent, receiver, statement_of, unique
+from ..analysis.syntax import (
+    argument,
+    call_of,
+    find,
+    parent,
+    receiver,
+    statement_of,
+    unique,
+    unparse,
+)
 from ..edits import Part
 from .context import Context
 from .homes import Home
@@ -130,9 +139,7 @@ def _report(context: Context, schedule: Schedule) -> None:
     for served in schedule.scalers:
         calls = [e.node for e in blocks if e.slots & served and isinstance(e.node, ast.Call)]
         ids = [argument(call, 2, "loss_id") or ast.Constant(0) for call in calls]
-        if len({ast.unparse(i) for i in ids}) > 1 or not all(
-            isinstance(i, ast.Constant) for i in ids
-        ):
+        if len({unparse(i) for i in ids}) > 1 or not all(isinstance(i, ast.Constant) for i in ids):
             context.plan.note(
                 codes.SHARED_SCALE, calls[0], "losses with different `loss_id`s now share one scale"
             )

@@ -27,9 +27,10 @@ from ..analysis.syntax import (
     start,
     statement_of,
     unique,
+    unparse,
     within,
 )
-from ..analysis.trace import Marks, Trace, trace
+from ..analysis.trace import Marks, Trace, Tracer
 from .plan import Obstacle
 
 
@@ -76,7 +77,9 @@ class _Scheduler:
         self.events = events
         self.guards = guards
         self.bare: dict[ast.AST, Slots] = {}
-        self.trace = trace(events, guards)
+        self._successors: dict[tuple[Event, Slots], set[ast.AST]] = {}
+        self.tracer = Tracer(events, guards)
+        self.trace = self.tracer.run({})
         self._classify_bare_backwards()
         self.trace = self._with_bare_scaled(self.trace)
         self.outcome = play(self.trace, len(events.optimizers))
@@ -110,7 +113,7 @@ class _Scheduler:
             return slot in other.slots and other.act in (*stops, Act.INITIALIZE)
 
         nodes = [node for node, other in self.trace.nodes(event.act) if other == event]
-        found = unique(other for node in nodes for other in self.trace.reachable(node, stop))
+        found = self.trace.reachable(nodes, stop)
         return [other for other in found if slot in other.slots or not other.slots]
 
     def _classify_bare_backwards(self) -> None:
@@ -294,7 +297,7 @@ class _Scheduler:
         def ids(slot: int) -> set[str]:
             calls = [e.node for e in plan.backwards if slot in e.slots and e.node not in self.bare]
             return {
-                ast.unparse(argument(c, 2, "loss_id") or ast.Constant(0))
+                unparse(argument(c, 2, "loss_id") or ast.Constant(0))
                 for c in calls
                 if isinstance(c, ast.Call)
             }
@@ -349,12 +352,14 @@ class _Scheduler:
 
     def _leads_to(self, first: Event, second: Event, served: Slots) -> bool:
         """Whether the second can follow the first with no backward pass in between."""
-        nodes = [n for n, event in self.trace.nodes(first.act) if event.node is first.node]
 
         def stop(event: Event) -> bool:
             return event.act in (Act.BACKWARD, Act.INITIALIZE) and bool(event.slots & served)
 
-        return any(e.node is second.node for n in nodes for e in self.trace.reachable(n, stop))
+        if (first, served) not in self._successors:
+            nodes = [n for n, event in self.trace.nodes(first.act) if event.node is first.node]
+            self._successors[first, served] = {e.node for e in self.trace.reachable(nodes, stop)}
+        return second.node in self._successors[first, served]
 
     def _unscalings(
         self, readers: list[Event], hoist: bool, run: list[ast.stmt]
@@ -416,7 +421,7 @@ class _Scheduler:
         return found
 
     def _disprove(self, plan: Schedule) -> Obstacle | None:
-        marked = self._with_bare_scaled(trace(self.events, self.guards, plan.marks))
+        marked = self._with_bare_scaled(self.tracer.run(plan.marks))
         outcome: Outcome = play(marked, len(self.events.optimizers))
         for event, fault in outcome.faults.items():
             inside_guard = event.act is Act.UPDATE and plan.updates_under_guard(event)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ..analysis.modules import Scope, module_of, scope_of
 from ..analysis.settings import Settings
-from ..analysis.syntax import unique
+from ..analysis.syntax import unique, unparse
 from ..edits import Edits
 from ..edits.layout import layout_of
 from ..options import Options
@@ -21,7 +21,7 @@ class Spelling:
         return code.replace('"', layout_of(module_of(at)).quote)
 
     def source(self, at: ast.AST, expression: ast.expr) -> str:
-        text = ast.unparse(expression)
+        text = unparse(expression)
         plain = '"' not in text and "\\" not in text
         return text.replace("'", '"') if plain and layout_of(module_of(at)).quote == '"' else text
 
@@ -56,7 +56,7 @@ class Spelling:
             checked = [
                 t if is_bool else ast.Call(ast.Name("bool"), [t], []) for t, is_bool in terms
             ]
-            distinct = list({ast.unparse(term): term for term in checked}.values())
+            distinct = list({unparse(term): term for term in checked}.values())
             texts.append(
                 self.source(at, ast.BoolOp(ast.And(), distinct) if distinct[1:] else distinct[0])
             )

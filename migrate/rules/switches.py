@@ -16,6 +16,7 @@ from ..analysis.syntax import (
     parent,
     root_name,
     shallow_copy,
+    unparse,
     within,
 )
 from .context import Context, real_scope
@@ -48,6 +49,10 @@ class Switches:
         if self.home and not self._inference_only(node) and self.home.reaches(node):
             return f"{self.home.nearby(node)}.is_enabled()"
         raise Unreachable
+
+    def is_at_hand(self, node: ast.AST) -> bool:
+        """Whether `at` can answer without a new parameter."""
+        return self._flag(node) is not ... or self._has_scaler(node)
 
     def _has_scaler(self, node: ast.AST) -> bool:
         return bool(self.home and self.home.at_hand(node) and not self._inference_only(node))
@@ -110,7 +115,7 @@ class Switches:
                 terms += [
                     t
                     for t in found
-                    if "__name__" not in ast.unparse(t) and (decisive or is_about_precision(t))
+                    if "__name__" not in unparse(t) and (decisive or is_about_precision(t))
                 ]
         return terms + guards.own_terms(initialize)
 

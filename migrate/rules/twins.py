@@ -13,6 +13,7 @@ from ..analysis.syntax import (
     receiver,
     shallow_copy,
     unique,
+    unparse,
 )
 from .context import Context
 from .scale_loss import only_backward
@@ -25,7 +26,7 @@ def merge_twins(context: Context) -> None:
             continue
         if isinstance(branch, ast.IfExp):
             kept, other = (branch.body, branch.orelse) if truth else (branch.orelse, branch.body)
-            if _plain(context, kept) == ast.unparse(other):
+            if _plain(context, kept) == unparse(other):
                 context.edits.replace(branch, other)
         elif not context.edits.is_edited(branch):
             ours, theirs = (branch.body, branch.orelse) if truth else (branch.orelse, branch.body)
@@ -51,7 +52,7 @@ def model_behind(context: Context, call: ast.Call) -> ast.expr | None:
 
 def _plain(context: Context, *nodes: ast.AST) -> str:
     """The code as it would read had it never used Apex."""
-    return "\n".join(ast.unparse(plain) for node in nodes for plain in _without_apex(context, node))
+    return "\n".join(unparse(plain) for node in nodes for plain in _without_apex(context, node))
 
 
 def _without_apex(context: Context, node: ast.AST) -> list[ast.AST]:
