@@ -72,7 +72,7 @@ class Guards:
             enabled = self.availability.simplify(initialize.options["enabled"])
             found += [] if enabled is True else conjuncts(enabled or ast.Constant(False))
         if "O0" in initialize.levels:
-            found += _not_o0(initialize.options["opt_level"])
+            found += not_o0(initialize.options["opt_level"])
         return found
 
     def truth_when_on(self, test: ast.expr) -> bool | None:
@@ -123,14 +123,14 @@ class Guards:
         return is_about_precision(first) and not ours.isdisjoint(flow.values(second))
 
 
-def _not_o0(level: ast.expr) -> list[ast.expr]:
+def not_o0(level: ast.expr) -> list[ast.expr]:
     if isinstance(level, ast.IfExp):
         body, orelse = constant(level.body), constant(level.orelse)
         if ... not in (body, orelse):
             return conjuncts(level.test, orelse == "O0")
         if "O0" in (body, orelse):
             chosen = level.body if orelse == "O0" else level.orelse
-            return conjuncts(level.test, orelse == "O0") + _not_o0(chosen)
+            return conjuncts(level.test, orelse == "O0") + not_o0(chosen)
     return [ast.Compare(level, [ast.NotEq()], [ast.Constant("O0")])]
 
 

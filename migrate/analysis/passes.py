@@ -24,7 +24,7 @@ from .torch_ops import LOWERED, MODULE_METHODS, NO_WEIGHTS
 
 _NETWORK_NAME = re.compile(
     r"(^|_)(model|net|network|teacher|student|backbone|encoder|decoder|generator|discriminator"
-    r"|classifier|vgg\d*|ema|module)s?($|_[a-z0-9]{1,4}$|_ema$|_old$)|^net[A-Z]$|[a-z]net$",
+    r"|classifier|vgg\d*|ema)s?($|_[a-z0-9]{1,2}$|_ema$|_old$)|^net[A-Z]$|[a-z]net$",
     re.I,
 )
 _FACTORY_NAME = re.compile(
@@ -90,7 +90,7 @@ class Passes:
     def _classify(self, call: ast.Call) -> Kind | None:
         callee = receiver(call, "forward", "__call__") or call.func
         name, values = last_name(callee), self.flow.values(callee)
-        if name in MODULE_METHODS or not arguments(call):
+        if name in MODULE_METHODS or all(isinstance(a, ast.Constant) for a in arguments(call)):
             return None
         if any(isinstance(x, v.Class | v.Super) for x in values):
             return None
@@ -112,7 +112,12 @@ class Passes:
             return built
         if _LOSS_NAME.search(name):
             return Kind.CRITERION
-        return Kind.NETWORK if callee is not call.func or _NETWORK_NAME.search(name) else None
+        # `x.convert_model(...)` is a method; `x.model(...)` and a variable are networks.
+        is_method = isinstance(callee, ast.Attribute) and "_" in name and not is_self(callee.value)
+        named_so = (
+            _NETWORK_NAME.search(name) and not is_method and not isinstance(parent(call), ast.Expr)
+        )
+        return Kind.NETWORK if callee is not call.func or named_so else None
 
     def _built_as(self, values: Values) -> Kind | None:
         names = [
@@ -171,7 +176,8 @@ class Passes:
             elif isinstance(node, ast.MatMult):
                 yield Effect.MATMUL
             elif isinstance(node, Loop) and is_data_loop(node):
-                yield Effect.LOADS_DATA
+                if any([self.is_pass(call) for call in find(ast.Call, *node.body)]):
+                    yield Effect.LOADS_DATA
             elif isinstance(node, ast.Attribute) and node.attr == "data":
                 yield from [Effect.WRITES_WEIGHTS] * isinstance(node.ctx, ast.Store)
 

@@ -1,7 +1,7 @@
 """Which values may be in half precision because a forward pass made them."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from .bindings import as_read, assigned_value, fillings, reaching, source_of
 from .flow import is_self
@@ -23,9 +23,13 @@ class Precision:
         self.tensors = Tensors(passes)
         self.cuda_rules = cuda_rules
         self.widened = widened
+        self.counts: Callable[[ast.Call], bool] = lambda call: True
+        """Which callers to ask about a function's parameters."""
 
-    def widening(self, node: ast.AST) -> "Precision":
-        return Precision(self.passes, self.cuda_rules, self.widened | {node})
+    def given(self, widened: Iterable[ast.AST], counts: Callable[[ast.Call], bool]) -> "Precision":
+        narrowed = Precision(self.passes, self.cuda_rules, self.widened.union(widened))
+        narrowed.counts = counts
+        return narrowed
 
     def may_be_half(self, node: ast.AST, index: int | None = None) -> bool:
         """Also true of a container with such a tensor in it. `index` picks from a tuple."""
@@ -50,7 +54,8 @@ class Precision:
             yield from ((binding, index) for binding in reaching(node))
             yield from ((added, None) for added in fillings(node, scope_of(node)))
         elif isinstance(node, ast.arg):
-            given = (site.argument(node) for site in self.passes.activity.callers(scope_of(node)))
+            sites = self.passes.activity.callers(scope_of(node))
+            given = (site.argument(node) for site in sites if self.counts(site.call))
             yield from ((argument, index) for argument in given if argument)
         elif isinstance(node, ast.Attribute):
             yield from self._attribute(node, index)

@@ -91,7 +91,7 @@ def find_setups(flow: Flow, references: list[Reference]) -> list[Setup]:
 
     def linked(first: Initialize, second: Initialize) -> bool:
         return (
-            first.scope is second.scope
+            second.scope in activities[first].after
             or activities[first].covers(second.call)
             or any(first in found and second in found for found in owners.values())
         )

@@ -78,6 +78,17 @@ class Edits:
             position = len(parameters(function)) + markers
         self._add_item(function, module_of(function).span(function)[0], text, position)
 
+    def remove_item(self, items: Sequence[ast.AST], item: ast.AST, is_last: bool) -> None:
+        """From a list with commas. `is_last` says that no item after this one stays."""
+        module, index = module_of(item), items.index(item)
+        first, last = module.span(item)
+        span = (
+            (module.span(items[index - 1])[1], last)
+            if is_last
+            else (first, module.span(items[index + 1])[0])
+        )
+        self.files[module].spans[span] = [()]
+
     def add_decorator(self, function: Function, decorator: str) -> None:
         """Below any others, so that `staticmethod` stays outermost."""
         layout, offset = layout_of(module_of(function)), module_of(function).span(function)[0]
@@ -201,9 +212,10 @@ class Edits:
 
     def _parenthesized(self, node: ast.expr) -> bool:
         """In brackets of its own, as the receiver in `(a + b).sum()` is."""
-        above = next(ancestors(node))
-        code = layout_of(module_of(node)).code
-        return isinstance(above, ast.Attribute) and code[self._closing(node)] == ")"
+        above, code = next(ancestors(node)), layout_of(module_of(node)).code
+        opens = code[: module_of(node).span(node)[0]].rstrip().endswith("(")
+        closes = code[self._closing(node) : self._closing(node) + 1] == ")"
+        return isinstance(above, ast.Attribute | ast.BinOp) and opens and closes
 
 
 def _extend_once(known: list[Item], lines: Sequence[Item]) -> None:

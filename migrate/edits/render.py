@@ -12,7 +12,7 @@ from .layout import indent_of, is_blank, is_comment, layout_of, reindent, reveal
 from .plan import FileEdits, Line, Moved, Part, StatementEdit
 
 _ABOUT_APEX = re.compile(
-    r"apex|\bamp\b|fp16|float16|mixed.precision|noqa|pylint|type:|pragma", re.I
+    r"apex|\bamp\b|fp16|float16|mixed.precision|noqa|noinspection|pylint|type:|pragma", re.I
 )
 _NO_EDIT = StatementEdit()
 

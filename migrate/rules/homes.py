@@ -7,7 +7,6 @@ and an attribute of the optimizer, which crosses any interface unchanged.
 import ast
 import re
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from dataclasses import dataclass
 
 from .. import codes
@@ -338,7 +337,7 @@ def optimizer_at(context: Context, node: ast.AST, slots: Slots) -> ast.expr | No
     if isinstance(scope.node, Function):
         words |= {parameter.arg for parameter in parameters(scope.node) if "opt" in parameter.arg}
     mentions = [mention for word in sorted(words) for mention in scope.module.mentions(word)]
-    by_distance = defaultdict(list)
+    usable = []
     for candidate in unique([*named, *mentions]):
         home, root = real_scope(candidate), root_name(candidate)
         related = home is scope or (home.owner_class is scope.owner_class and scope.self_parameter)
@@ -358,8 +357,11 @@ def optimizer_at(context: Context, node: ast.AST, slots: Slots) -> ast.expr | No
             and not looped
             and not _is_list(context, candidate)
         ):
-            by_distance[home is not scope].append(candidate)
-    return next(iter(by_distance[False] + by_distance[True]), None)
+            usable.append(candidate)
+    # The optimizer that is initialized first is the least likely to be left out.
+    return min(
+        usable, key=lambda e: (min(events.slots(e)), real_scope(e) is not scope), default=None
+    )
 
 
 def _is_list(context: Context, expression: ast.expr) -> bool:

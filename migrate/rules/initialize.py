@@ -230,7 +230,12 @@ class Creation:
 
     def _scaler_lines(self, initialize: Initialize) -> list[Line]:
         assert self.home
-        own = self.context.guards.own_terms(initialize)
+        given = self.context.guards.around(initialize.call)
+        own = [
+            t
+            for t in self.context.guards.own_terms(initialize)
+            if not any(same(t, g) for g in given)
+        ]
         if isinstance(self.home, OptimizerHome) and self._is_direct(initialize):
             variable = (
                 f"{self._spelled(initialize, initialize.optimizers[0])}.{self.home.attribute}"

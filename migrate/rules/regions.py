@@ -299,9 +299,14 @@ class Regions:
 
     def _hoist_from(self, node: ast.AST) -> None:
         """Give the passes in a statement that cannot be wrapped statements of their own."""
+        is_loss = any(
+            argument(call, 0, "loss") is node for call in self.context.events.scale_losses
+        )
+        # Other uses of half values get a `.float()` instead.
+        worth_it = self._effects(node) & self.casts or (is_loss and self._needs_casts(node))
         if (
             isinstance(node, ast.expr)
-            and self._needs_casts(node)
+            and worth_it
             and self._can_wrap(node)
             and not isinstance(node, ast.Starred | ast.Tuple)
         ):

@@ -1,6 +1,7 @@
 """Apex's imports go, and with them the code that only asked whether Apex is installed."""
 
 import ast
+from collections.abc import Sequence
 
 from .. import codes
 from ..analysis import values as v
@@ -25,7 +26,6 @@ from ..analysis.syntax import (
     root_name,
     statement_of,
     unique,
-    unparse,
 )
 from ..options import Options
 from .plan import Plan
@@ -121,14 +121,7 @@ class Scaffolding:
         gone = [a for a in ours if not self._users(a, kept) and not self._is_imported_outside(a)]
         if not gone:
             return
-        self._gone.update(gone)
-        rest = [alias for alias in statement.names if alias not in gone]
-        if isinstance(statement, ast.ImportFrom) and rest:
-            self.edits.substitute(
-                statement, unparse(ast.ImportFrom(statement.module, rest, statement.level))
-            )
-        else:
-            self.edits.substitute(statement, *[unparse(ast.Import(rest))] * bool(rest))
+        self._without(statement, gone)
         for alias in gone:
             home = scope_of(alias).lookup(bound_name(alias))
             for stand_in in home.bindings[bound_name(alias)] if home else ():
@@ -204,6 +197,9 @@ class Scaffolding:
                 if c and self.availability.flag(c)
             ]
             found += [*reads, *calls]
+            self._drop_imports(name, reads, frozen)
+            for wrapper in wrappers:
+                self._drop_imports(wrapper, calls, frozen)
             for module in unique(map(module_of, own)):
                 exported = any(constant(c) == name for c in find(ast.Constant, module.tree)) or any(
                     other is not module
@@ -220,6 +216,37 @@ class Scaffolding:
                         ):
                             self.edits.remove(statement_of(target))
         return found
+
+    def _drop_imports(self, name: str, answered: Sequence[ast.expr], frozen: list[Module]) -> None:
+        """Of a flag, in files where every use of it is a test that gets answered."""
+        for module in unique(map(module_of, answered)):
+            uses = [call_of(use) or use for use in module.mentions(name)]
+            needless = all(use in answered and tested_by(use) for use in uses)
+            if (
+                needless
+                and self._is_editable(module.tree, frozen)
+                and not self._is_reexported(module, name)
+            ):
+                for statement in module.imports:
+                    self._without(statement, [a for a in statement.names if bound_name(a) == name])
+
+    def _is_reexported(self, module: Module, name: str) -> bool:
+        return module.path.stem == "__init__" or any(
+            self.project.module_at(source) is module
+            for other in self.project.search(name)
+            for statement in other.imports
+            if isinstance(statement, ast.ImportFrom)
+            and any(a.name in (name, "*") for a in statement.names)
+            if (source := self.project.locate(other, statement.module or "", statement.level))
+        )
+
+    def _without(self, statement: ast.Import | ast.ImportFrom, aliases: list[ast.alias]) -> None:
+        self._gone.update(aliases)
+        if aliases and self._gone.issuperset(statement.names):
+            self.edits.remove(statement)
+        for alias in [] if self._gone.issuperset(statement.names) else aliases:
+            later = statement.names[statement.names.index(alias) + 1 :]
+            self.edits.remove_item(statement.names, alias, is_last=self._gone.issuperset(later))
 
     def _probes(self) -> list[ast.expr]:
         modules = self.project.search("apex", r"""['"]apex[\w.]*['"]""") + self.project.search(

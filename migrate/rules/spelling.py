@@ -52,7 +52,10 @@ class Spelling:
         if not all(choices):
             return None
         texts = []
-        for terms in choices:
+        spelled = [{unparse(term) for term, _ in terms} for terms in choices]
+        for terms, own in zip(choices, spelled, strict=True):
+            if any(other < own for other in spelled):
+                continue  # `a or a and b` is just `a`
             checked = [
                 t if is_bool else ast.Call(ast.Name("bool"), [t], []) for t, is_bool in terms
             ]

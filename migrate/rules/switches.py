@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ..analysis import values as v
 from ..analysis.bindings import reaching_at, sole_value
-from ..analysis.guards import is_about_precision
+from ..analysis.guards import is_about_precision, not_o0
 from ..analysis.initialize import Initialize
 from ..analysis.modules import Scope, body_scope, module_of, scope_of
 from ..analysis.syntax import (
@@ -88,7 +88,10 @@ class Switches:
                 moved = self._translate(term, initialize.scope, node)
                 if moved is None:
                     return ...
-                terms.append((moved, self.context.settings.is_bool(term)))
+                if isinstance(moved, ast.Compare) and isinstance(moved.left, ast.IfExp):
+                    terms += [(t, isinstance(t, ast.Compare)) for t in not_o0(moved.left)]
+                else:
+                    terms.append((moved, self.context.settings.is_bool(term)))
             choices.append(terms)
         return self.context.spell.either(node, choices)
 

@@ -9,6 +9,7 @@ from ..analysis.syntax import (
     arguments,
     call_of,
     constant,
+    end,
     find,
     last_name,
     parent,
@@ -76,27 +77,41 @@ def widen_at_uses(
 ) -> None:
     """Outside a region nothing casts for us, and autocast never casts `.cpu()`."""
     uncast = _uncast_scopes(context, coverage)
-    operands: list[ast.expr] = []
+
+    def runs_uncast(node: ast.AST) -> bool:
+        return scope_of(node) in uncast and not coverage.in_region(node)
+
+    operands: dict[ast.expr, bool] = {}
+    """Each with whether it leaves for the CPU."""
     for scope in context.activity.scopes:
         for call in filter(context.activity.covers, scope.calls):
             if _leaves_for_the_cpu(call, halves_weights):
-                operands += filter(None, [receiver(call)])
-            elif scope in uncast and not coverage.in_region(call):
-                operands += _need_fp32(context, call)
+                operands.update(dict.fromkeys(filter(None, [receiver(call)]), True))
+            elif runs_uncast(call):
+                operands.update(dict.fromkeys(_need_fp32(context, call), False))
         for operation in find(ast.BinOp, *scope.body) if scope in uncast else ():
-            if context.activity.covers(operation) and not coverage.in_region(operation):
-                operands += [operation.left] * isinstance(operation.op, ast.Pow | ast.MatMult)
-                operands += [operation.right] * isinstance(operation.op, ast.MatMult)
+            if context.activity.covers(operation) and runs_uncast(operation):
+                sides = {ast.Pow: [operation.left], ast.MatMult: [operation.left, operation.right]}
+                operands.update(
+                    {
+                        side: False
+                        for kind in sides
+                        if isinstance(operation.op, kind)
+                        for side in sides[kind]
+                    }
+                )
+    widened: list[ast.expr] = []
+    anywhere, outside = precision, precision.given((), runs_uncast)
     # In source order, so that a value which is already widened is not widened again.
-    for operand in sorted(
-        operands,
-        key=lambda node: (scope_of(node).module.path, node.end_lineno, node.end_col_offset),
-    ):
-        if not isinstance(operand, ast.Starred | ast.List | ast.Tuple) and precision.may_be_half(
-            operand
-        ):
+    for operand in sorted(operands, key=lambda node: (scope_of(node).module.path, end(node))):
+        is_one = not isinstance(operand, ast.Starred | ast.List | ast.Tuple)
+        if is_one and (anywhere if operands[operand] else outside).may_be_half(operand):
             context.edits.call_method(operand, ".float()")
-            precision = precision.widening(operand)
+            widened.append(operand)
+            anywhere, outside = (
+                precision.given(widened, precision.counts),
+                precision.given(widened, runs_uncast),
+            )
 
 
 def _leaves_for_the_cpu(call: ast.Call, halves_weights: bool) -> bool:
