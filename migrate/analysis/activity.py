@@ -7,7 +7,7 @@ from . import values as v
 from .calls import CallSite
 from .flow import Flow
 from .modules import Scope, body_scope, scope_of
-from .syntax import Function, arguments, may_follow, within
+from .syntax import Function, arguments, local_ancestors, may_follow, within
 
 
 class Activity:
@@ -52,6 +52,15 @@ class Activity:
             for start in self.after.get(scope, ())
         )
 
+    def casts_at(self, node: ast.AST) -> bool:
+        """As `covers`, less what lies in a `disable_casts` block."""
+        blocks = (above for above in local_ancestors(node) if isinstance(above, ast.With))
+        return self.covers(node) and not any(map(self.disables_casts, blocks))
+
+    def disables_casts(self, block: ast.With) -> bool:
+        managers = [x for item in block.items for x in self.flow.values(item.context_expr)]
+        return "apex.amp.disable_casts" in self.flow.makers(managers)
+
     def callers(self, function: Scope) -> list[CallSite]:
         return [site for site in self.flow.calls.callers(function) if self.covers(site.call)]
 
@@ -60,7 +69,7 @@ class Activity:
         if function in self.after or function in seen:
             return True
         return all(
-            self.covers(site.call) and self.owns(scope_of(site.call), seen | {function})
+            self.casts_at(site.call) and self.owns(scope_of(site.call), seen | {function})
             for site in self.flow.calls.callers(function)
         )
 

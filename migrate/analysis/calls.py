@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from . import values as v
 from .modules import Module, Scope, body_scope, bound_name, scope_of
-from .syntax import Function, argument, arguments, call_of, find, last_name, parent, unique
+from .syntax import (
+    Function,
+    argument,
+    arguments,
+    call_of,
+    constant,
+    find,
+    last_name,
+    parent,
+    unique,
+)
 
 if TYPE_CHECKING:
     from .flow import Flow
@@ -22,6 +33,7 @@ _COMMON_METHODS = frozenset(
     | {"write", "read", "load", "save", "info", "next", "reset", "item", "mean", "sum", "run"}
     | {"view", "detach", "numpy", "float", "half", "max", "min", "flush", "start", "device"}
 )
+_HOOK_NAME = re.compile(r"^(on|after|before)_\w*(backward|step|grad)")
 _MAX_NAMESAKES = 12
 _MAX_ALIASES = 8
 
@@ -63,7 +75,8 @@ class CallGraph:
     def callees(self, call: ast.Call) -> list[CallSite]:
         """The project's functions that a call may run. An unknown receiver goes by method name."""
         if call not in self._callees:
-            self._callees[call] = list(self.resolved(call)) or self._namesakes(call)
+            found = list(self.resolved(call)) or self._namesakes(call)
+            self._callees[call] = unique(found + self._dispatched(call, found))
         return self._callees[call]
 
     def callers(self, function: Scope) -> list[CallSite]:
@@ -134,15 +147,31 @@ class CallGraph:
             return []
         if any(not maker.startswith(("builtins.", "copy.")) for maker in self.flow.makers(owners)):
             return []
-        modules = self.flow.project.search(name, r"def\s+{}\b")
-        methods = [body_scope(d) for module in modules for d in module.definitions.get(name, ())]
-        methods = [method for method in methods if method.owner_class]
+        methods = self._methods(name)
         if len(methods) > _MAX_NAMESAKES:
             return []
         return [
             CallSite(call, m, (*[None] * bool(m.self_parameter), *call.args), tuple(call.keywords))
             for m in methods
         ]
+
+    def _dispatched(self, call: ast.Call, known: list[CallSite]) -> list[CallSite]:
+        """Callbacks that a manager finds by name: `hooks.on_step()`, `call_hook("on_step")`."""
+        names = []
+        for site in known:
+            function = site.callee.node
+            if any(last_name(c.func) == "getattr" and call_of(c) for c in site.callee.calls):
+                names += [text for text in map(constant, call.args) if isinstance(text, str)]
+            elif isinstance(function, Function) and _HOOK_NAME.search(function.name):
+                names += [function.name] * bool(function.decorator_list or site.callee.calls)
+        methods = [m for name in unique(names) if name.isidentifier() for m in self._methods(name)]
+        others = [m for m in methods if all(site.callee is not m for site in known)]
+        return [CallSite(call, method, (), direct=False) for method in others]
+
+    def _methods(self, name: str) -> list[Scope]:
+        modules = self.flow.project.search(name, r"def\s+{}\b")
+        functions = [body_scope(d) for module in modules for d in module.definitions.get(name, ())]
+        return [function for function in functions if function.owner_class]
 
     def _sites(self, function: Scope) -> Iterator[CallSite]:
         identifiers = self._spellings(function)

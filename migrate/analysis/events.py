@@ -37,6 +37,7 @@ _NOT_A_READER = re.compile(
     r"(no|zero|requires|enable|retain|set)_grad|autograd|GradScaler|checkpoint|gradient_acc"
 )
 _SYNC = re.compile(r"all_?reduce|(reduce|sync|average|sum|aggregate)_grad", re.I)
+_HOOK = re.compile(r"callback|hook|(after|on|end)_backward|backward_end|fire_event", re.I)
 _LINEAR = frozenset({"mul_", "div_", "detach_", "requires_grad_"})
 _INPUT_MAKERS = re.compile(
     r"zeros|rand|Variable|uniform|requires_grad|clone|detach|empty|ones|tensor"
@@ -185,7 +186,7 @@ class Events:
         elif _TOUCHES_GRADIENTS.search(name) and name != "grad" and not _NOT_A_READER.search(name):
             if self._takes_parameters(call):
                 yield Event(Act.READ, call, self._concerned(call))
-        elif self._is_opaque_callback(call):
+        elif self._is_opaque_callback(call) or _HOOK.search(name):
             yield Event(Act.MAYBE_READ, call, self._concerned(call))
 
     def _zeroing(self, call: ast.Call, owner: ast.expr) -> Event:
@@ -259,7 +260,7 @@ class Events:
         return bool(_SYNC.search(name) and re.search(r"grad|param|model", about))
 
     def _of_gradient(self, node: ast.Attribute) -> Iterator[Event]:
-        if self.flow.externals(node) or call_of(node) or self._is_input(node.value):
+        if self.flow.externals(node) or call_of(node) or self.is_input(node.value):
             return
         used: ast.AST = node
         while last_name(parent(used) or node) == "data" and isinstance(parent(used), ast.Attribute):
@@ -291,7 +292,7 @@ class Events:
             for use in uses
         )
 
-    def _is_input(self, tensor: ast.expr, depth: int = 0) -> bool:
+    def is_input(self, tensor: ast.expr, depth: int = 0) -> bool:
         """An input that asks for its gradient. Apex left such gradients scaled, and so do we."""
         if not isinstance(tensor, ast.Name) or depth > 2:
             return False
@@ -303,7 +304,7 @@ class Events:
                 given = [
                     site.argument(binding) for site in self.flow.calls.callers(scope_of(binding))
                 ]
-                if any(g is not None and self._is_input(g, depth + 1) for g in given):
+                if any(g is not None and self.is_input(g, depth + 1) for g in given):
                     return True
         statements = [
             statement_of(n)

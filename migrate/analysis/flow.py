@@ -2,14 +2,14 @@
 
 import ast
 import builtins
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from . import values as v
 from .apex_names import INITIALIZE, STAR_NAMES, external, only_without_apex
 from .bindings import assigned_value, fillings, reaching
 from .calls import CallGraph
 from .classes import Classes
-from .modules import Module, body_scope, module_of, scope_of
+from .modules import Module, Scope, body_scope, module_of, scope_of
 from .project import Project
 from .solver import Solver
 from .syntax import (
@@ -66,6 +66,24 @@ class Flow:
         """The outside classes and functions that may have produced these values."""
         calls = [value.call for value in values if isinstance(value, v.Returned)]
         return [name for call in calls for name in self.externals(call.func)]
+
+    def may_be(self, values: Values, identity: Collection[Value]) -> bool:
+        """Whether some of the values are the object that has this identity."""
+        if not any(value in identity for value in values):
+            return False
+        # Everything that one factory returns has the factory's insides in common.
+        ours, theirs = self._factory_calls(values), self._factory_calls(identity)
+        return not any(
+            factory in theirs and not calls & theirs[factory] for factory, calls in ours.items()
+        )
+
+    def _factory_calls(self, values: Iterable[Value]) -> dict[Scope, set[ast.Call]]:
+        found: dict[Scope, set[ast.Call]] = {}
+        for origin in map(v.origin, values):
+            if isinstance(origin, v.Returned):
+                for site in self.calls.resolved(origin.call):
+                    found.setdefault(site.callee, set()).add(origin.call)
+        return found
 
     def _evaluate(self, node: ast.AST) -> Iterator[Value]:
         if isinstance(node, ast.Name):

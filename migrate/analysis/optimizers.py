@@ -1,12 +1,13 @@
 """Tells which expressions are the optimizers that `amp.initialize` was given."""
 
 import ast
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from . import values as v
 from .bindings import sole_value
-from .flow import Flow, Values
+from .flow import Flow
 from .initialize import Initialize
 from .modules import scope_of
 from .syntax import arguments, dotted, find, last_name, receiver, same, unique
@@ -30,7 +31,7 @@ class Optimizers:
         for initialize in initializes:
             for index, expression in enumerate(initialize.optimizers):
                 values = flow.values(expression)
-                is_list = isinstance(expression, ast.Starred) or _is_list(values)
+                is_list = _is_list(expression)
                 items = flow.items(values) if is_list else ()
                 identity = dict.fromkeys(x for x in (*values, *items) if _identifies(x))
                 self.all.append(Optimizer(initialize, index, expression, identity, is_list))
@@ -50,30 +51,16 @@ class Optimizers:
             and (mark.index in (None, optimizer.index) or len(optimizer.initialize.optimizers) == 1)
         ]
         settled = {optimizer.initialize for optimizer in marked}
-        others = [o for o in self.all if o.initialize not in settled and self._is(values, o)]
+        others = [
+            o
+            for o in self.all
+            if o.initialize not in settled and self.flow.may_be(values, o.identity)
+        ]
         return unique(marked + others)
 
     def adopt(self, expression: ast.expr, optimizer: Optimizer) -> None:
         """Learn another spelling of an optimizer that reached it by a way that we cannot follow."""
         optimizer.identity.update(dict.fromkeys(filter(_identifies, self.flow.values(expression))))
-
-    def _is(self, values: Values, optimizer: Optimizer) -> bool:
-        shared = [value for value in values if value in optimizer.identity]
-        if not shared:
-            return False
-        # Everything that one factory returns has the factory's insides in common.
-        ours, theirs = self._factory_calls(values), self._factory_calls(optimizer.identity)
-        return not any(
-            factory in theirs and not calls & theirs[factory] for factory, calls in ours.items()
-        )
-
-    def _factory_calls(self, values: Iterable[v.Value]) -> dict[object, set[ast.Call]]:
-        found: dict[object, set[ast.Call]] = {}
-        for origin in map(v.origin, values):
-            if isinstance(origin, v.Returned):
-                for site in self.flow.calls.resolved(origin.call):
-                    found.setdefault(site.callee, set()).add(origin.call)
-        return found
 
     def constructions(self, optimizer: Optimizer) -> list[ast.Call]:
         """The calls that may have built it, wrappers and factories included."""
@@ -108,8 +95,12 @@ def _identifies(value: v.Value) -> bool:
     return v.has_identity(value) and not isinstance(value, v.Initialized)
 
 
-def _is_list(values: Values) -> bool:
-    return any(isinstance(value, v.Container) for value in values)
+def _is_list(expression: ast.expr) -> bool:
+    value = sole_value(expression)
+    built = isinstance(value, ast.List | ast.ListComp | ast.Starred) or (
+        isinstance(value, ast.Call) and last_name(value.func) == "list"
+    )
+    return built or bool(re.search(r"(opt\w*s|list)$", last_name(expression), re.I))
 
 
 def _parameter_owners(expression: ast.expr, depth: int = 0) -> list[ast.expr]:

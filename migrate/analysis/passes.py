@@ -63,16 +63,22 @@ class Passes:
         self._kinds: dict[ast.Call, Kind | None] = {}
 
     def is_model(self, expression: ast.expr) -> bool:
-        return any(
-            value in self._models
-            or (
+        values = self.flow.values(expression)
+        return self.flow.may_be(values, self._models) or any(
+            (
                 isinstance(value, v.Initialized)
                 and value.role == "model"
                 and value.call in self._calls
             )
             or self.flow.classes.may_share_instance(value, self._models)
-            for value in self.flow.values(expression)
+            for value in values
         )
+
+    def is_unknown_method(self, call: ast.Call) -> bool:
+        """`model.predict(x)` of a class from outside the project."""
+        callee = receiver(call, "forward", "__call__") or call.func
+        is_network = self.is_model(callee) or self._built_as(self.flow.values(callee))
+        return isinstance(callee, ast.Attribute) and not is_network and self.is_model(callee.value)
 
     def is_part_of_model(self, expression: ast.expr) -> bool:
         while not self.is_model(expression):
@@ -214,7 +220,7 @@ class Passes:
         of_network = callee.owner_class and self.is_module_class(callee.owner_class)
         if owner is None or not of_network or Effect.TRAINS in inner:
             yield from inner
-        elif {Effect.MODEL, Effect.NETWORK, Effect.MATMUL} & set(inner):
+        elif arguments(call) and {Effect.MODEL, Effect.NETWORK, Effect.MATMUL} & set(inner):
             # `model.generate(x)` is one pass, whatever loops it has inside.
             yield Effect.MODEL if self.is_part_of_model(owner) else Effect.NETWORK
 

@@ -1,6 +1,8 @@
 """Which values may be in half precision because a forward pass made them."""
 
 import ast
+import enum
+import re
 from collections.abc import Callable, Iterable, Iterator
 
 from .bindings import as_read, assigned_value, fillings, reaching, source_of
@@ -9,45 +11,68 @@ from .modules import scope_of
 from .passes import Kind, Passes
 from .syntax import Comprehension, arguments, constant, last_name, parent, receiver, unique
 from .tensors import Tensors, has_integer_name, operand_of
-from .torch_ops import LOSSES, LOWERED, NOT_HALF, RANKING, WIDENED_ON_CUDA
+from .torch_ops import FLOATING, LOSSES, LOWERED, NOT_HALF, RANKING, WIDENED_ON_CUDA
 
 _COLLECTING = frozenset({"list", "tuple", "zip", "enumerate", "sum", "dict", "reversed", "sorted"})
+_FLOATING_NAME = re.compile(
+    r"logit|score|prob|feat|emb|hidden|att(n|ention)|box|mel_|heatmap", re.I
+)
+
+
+class Half(enum.Enum):
+    """How much is known about a value that may be in half precision."""
+
+    OUTPUT = "what a network returned: a floating tensor, or a container of tensors"
+    PART = "an item of such a container, which may well hold integers"
+    FLOATING = "a floating tensor, or a container of those"
+    OPAQUE = "what some method of a network returned, which may be no tensor at all"
+
+
+Source = Half | tuple[ast.AST, int | None]
+"""A verdict, or an expression to ask and the place in its tuple."""
 
 
 class Precision:
     def __init__(
-        self, passes: Passes, cuda_rules: bool, widened: frozenset[ast.AST] = frozenset()
+        self,
+        passes: Passes,
+        cuda_rules: bool,
+        widened: Iterable[ast.AST] = (),
+        counts: Callable[[ast.Call], bool] = lambda call: True,
     ) -> None:
-        """`widened` holds the calls and targets that get a `.float()`."""
+        """`widened` get a `.float()`. `counts` picks the callers to ask about a parameter."""
         self.passes = passes
         self.tensors = Tensors(passes)
         self.cuda_rules = cuda_rules
-        self.widened = widened
-        self.counts: Callable[[ast.Call], bool] = lambda call: True
-        """Which callers to ask about a function's parameters."""
+        self.widened = frozenset(widened)
+        self.counts = counts
 
     def given(self, widened: Iterable[ast.AST], counts: Callable[[ast.Call], bool]) -> "Precision":
-        narrowed = Precision(self.passes, self.cuda_rules, self.widened.union(widened))
-        narrowed.counts = counts
-        return narrowed
+        return Precision(self.passes, self.cuda_rules, self.widened.union(widened), counts)
 
-    def may_be_half(self, node: ast.AST, index: int | None = None) -> bool:
-        """Also true of a container with such a tensor in it. `index` picks from a tuple."""
-        return bool(self.passes.flow.solver.ask(self._half, node, index))
+    def may_be_half(self, node: ast.AST) -> bool:
+        return bool(self.verdicts(node))
 
-    def _half(self, node: ast.AST, index: int | None) -> Iterator[bool]:
+    def is_surely_floating(self, node: ast.AST) -> bool:
+        return set(self.verdicts(node)) <= {Half.OUTPUT, Half.FLOATING}
+
+    def verdicts(self, node: ast.AST, index: int | None = None) -> tuple[Half, ...]:
+        return self.passes.flow.solver.ask(self._verdicts, node, index)
+
+    def _verdicts(self, node: ast.AST, index: int | None) -> Iterator[Half]:
+        name = node.arg if isinstance(node, ast.arg) else last_name(node)
         # Losses come out of torch's loss functions, in fp32.
-        if not (
-            node in self.widened or has_integer_name(node) or "loss" in last_name(node).lower()
-        ):
-            sources = list(self._sources(node, index))
-            # Every source is asked, so that the solver knows what this answer depends on.
-            verdicts = [source is True or self.may_be_half(*source) for source in sources if source]
-            yield from [True] * any(verdicts)
+        if node in self.widened or has_integer_name(node) or "loss" in name.lower():
+            return
+        computed = isinstance(node, ast.Call) and last_name(node.func) in FLOATING
+        for source in self._sources(node, index):
+            for verdict in [source] if isinstance(source, Half) else self.verdicts(*source):
+                if verdict is Half.OUTPUT and _takes_apart(node):
+                    verdict = Half.PART
+                floating = computed or (index is None and _FLOATING_NAME.search(name))
+                yield Half.FLOATING if floating and verdict is Half.PART else verdict
 
-    def _sources(
-        self, node: ast.AST, index: int | None
-    ) -> Iterator[bool | tuple[ast.AST, int | None]]:
+    def _sources(self, node: ast.AST, index: int | None) -> Iterator[Source]:
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield from self._assigned(node, index)
         elif isinstance(node, ast.Name):
@@ -63,11 +88,13 @@ class Precision:
             key = constant(node.slice)
             yield node.value, key if isinstance(key, int) and key >= 0 else None
         elif isinstance(node, ast.Tuple | ast.List):
-            yield from (
-                (e, None) for e in (node.elts if index is None else node.elts[index : index + 1])
-            )
+            items = node.elts if index is None else node.elts[index : index + 1]
+            yield from ((item, None) for item in items)
+            # Whoever takes such a container apart later may get one of the other items.
+            mixed = index is None and not all([self.verdicts(item) for item in items])
+            yield from [Half.PART] * (mixed and any([self.verdicts(item) for item in items]))
         elif isinstance(node, ast.Dict):
-            yield from ((value, None) for value in node.values)
+            yield from (Half.PART for value in node.values if self.verdicts(value))
         elif isinstance(node, Comprehension):
             yield node.value if isinstance(node, ast.DictComp) else node.elt, None
         elif isinstance(node, ast.IfExp):
@@ -81,31 +108,26 @@ class Precision:
         elif isinstance(node, ast.Call):
             yield from self._called(node, index)
 
-    def _assigned(
-        self, target: ast.Name | ast.Attribute, index: int | None
-    ) -> Iterator[tuple[ast.AST, int | None]]:
+    def _assigned(self, target: ast.Name | ast.Attribute, index: int | None) -> Iterator[Source]:
         above, source = parent(target), source_of(target)
         if source is None:
             return
+        zipped = (
+            source.args if isinstance(source, ast.Call) and last_name(source.func) == "zip" else []
+        )
         if assigned_value(target) is not None:
             yield source, index
         elif isinstance(above, ast.Tuple) and isinstance(parent(above), ast.Assign):
             yield source, above.elts.index(target)
-        elif (
-            isinstance(above, ast.Tuple)
-            and isinstance(source, ast.Call)
-            and last_name(source.func) == "zip"
-        ):
+        elif isinstance(above, ast.Tuple) and zipped:
             position = above.elts.index(target)
-            yield from ((zipped, None) for zipped in source.args[position : position + 1])
+            yield from ((each, None) for each in zipped[position : position + 1])
         else:
             yield source, None
             if isinstance(above, ast.AugAssign) and isinstance(target, ast.Name):
                 yield as_read(target), None
 
-    def _attribute(
-        self, node: ast.Attribute, index: int | None
-    ) -> Iterator[tuple[ast.AST, int | None]]:
+    def _attribute(self, node: ast.Attribute, index: int | None) -> Iterator[Source]:
         if not is_self(node.value):
             yield from [(node.value, None)] * (node.attr not in NOT_HALF)
             return
@@ -122,13 +144,17 @@ class Precision:
         others = flow.values(second.value)
         return any(flow.classes.may_share_instance(x, others) for x in flow.values(first.value))
 
-    def _called(
-        self, call: ast.Call, index: int | None
-    ) -> Iterator[bool | tuple[ast.AST, int | None]]:
+    def _called(self, call: ast.Call, index: int | None) -> Iterator[Source]:
         name, kind = last_name(call.func), self.passes.kind(call)
         sites = [s for s in self.passes.flow.calls.callees(call) if self.passes.activity.enters(s)]
         if kind in (Kind.MODEL, Kind.NETWORK):
-            yield index is None or self.tensors.is_floating(call, index) is not False
+            floating = self.tensors.is_floating(call, index)
+            if floating:
+                yield Half.FLOATING
+            elif self.passes.is_unknown_method(call):
+                yield Half.OPAQUE
+            elif index is None or floating is None:
+                yield Half.OUTPUT if index is None and floating is None else Half.PART
         elif kind is Kind.CRITERION:
             return
         elif sites:
@@ -142,3 +168,21 @@ class Precision:
                 return
             operands = arguments(call) if name in LOWERED | {"grad", "where"} else []
             yield from ((x, None) for x in (operand_of(self.passes, call), *operands) if x)
+
+
+def _takes_apart(node: ast.AST) -> bool:
+    """Whether the node is an item of its source, were that a tuple, a dict or an object."""
+    if isinstance(node, ast.Subscript):
+        return not isinstance(node.slice, ast.Tuple)
+    if isinstance(node, ast.Attribute):
+        return (
+            node.attr not in ("data", "T")
+            and isinstance(node.ctx, ast.Load)
+            and not is_self(node.value)
+        )
+    return (
+        isinstance(node, ast.Name)
+        and isinstance(node.ctx, ast.Store)
+        and assigned_value(node) is None
+        and not isinstance(parent(node), ast.AugAssign)
+    )

@@ -11,7 +11,7 @@ from .torch_ops import FLOATING, LOSSES, NOT_HALF, RANKING, RETURNS_TUPLE, SHAPI
 
 _INTEGER_NAME = re.compile(
     r"(^|_)(ids?|idxs?|inds?|ind(ex|ices)|lens?|lengths?|sizes?|labels?|tokens?|tags?|counts?"
-    r"|correct|targets?|n|num|hyps?)($|_)",
+    r"|correct|class(es)?|cls|targets?|n|num|hyps?)($|_)",
     re.I,
 )
 _CONTAINER_METHODS = frozenset({"values", "items", "get", "pop", "split", "chunk", "unbind"})

@@ -22,6 +22,7 @@ from ..analysis.syntax import (
     dotted,
     enclosing_statements,
     end,
+    is_docstring,
     last_name,
     loops_around,
     parameters,
@@ -85,13 +86,20 @@ class Home(ABC):
 
     def _name(self, number: int) -> str:
         suffix = ""
-        if len(self.scalers) > 1:
-            names = [
-                last_name(self.context.events.optimizers[min(s)][0].expression)
-                for s in self.scalers
+        firsts = [self.context.events.optimizers[min(served)][0] for served in self.scalers]
+        rivals = [
+            o for o in firsts if o.initialize.scope.module is firsts[number].initialize.scope.module
+        ]
+        if len(rivals) > 1:
+            rests = [
+                re.sub(r"_?opt(imi[sz]er|im)?", "", last_name(o.expression), flags=re.I)
+                for o in rivals
             ]
-            rests = [re.sub(r"_?opt(imi[sz]er|im)?", "", name, flags=re.I) for name in names]
-            rest = rests[number] if len(set(rests)) == len(rests) else str(number)
+            rest = (
+                rests[rivals.index(firsts[number])]
+                if len(set(rests)) == len(rests)
+                else str(number)
+            )
             suffix = rest if not rest or rest[0] == "_" or rest[0].isupper() else f"_{rest}"
         candidates = [
             f"{name}{suffix}" for name in (*_NAMES, *(f"amp_scaler{n}" for n in range(2, 99)))
@@ -178,7 +186,10 @@ class SelfHome(Home):
     def owner(self) -> ast.ClassDef | None:
         owners = unique(scope.owner_class for scope in self.scopes)
         has_self = all(s.self_parameter and s.self_parameter.arg != "cls" for s in self.scopes)
-        return owners[0] if len(owners) == 1 and has_self else None
+        lineage = self.context.flow.classes.lineage
+        # Where overrides call `initialize` too, the attribute belongs to their common base.
+        bases = (base for base in owners if base and all(o and base in lineage(o) for o in owners))
+        return next(bases, None) if has_self else None
 
     def at_hand(self, node: ast.AST) -> bool:
         return self._self(node) is not None
@@ -308,7 +319,7 @@ class OptimizerHome(Home):
         return f"getattr({optimizer}, {key}, {self.context.spell.scaler(node, 'False')})"
 
     def _hand_down(self, node: ast.AST, scaler: int) -> str:
-        """Code that saves state may have no optimizer. It could not run without Apex either."""
+        """To a function that has no optimizer, such as one that saves a checkpoint."""
         scope, calls = real_scope(node), self.context.flow.calls
         sites = self.context.activity.callers(scope) if isinstance(scope.node, Function) else []
         if not sites or not all(
@@ -322,6 +333,10 @@ class OptimizerHome(Home):
         if scope not in self._handed_down and isinstance(scope.node, Function):
             self._handed_down.add(scope)
             self.context.edits.add_parameter(scope.node, f"{name}=None")
+            if self.context.events.trains(scope) or len(sites) < len(calls.callers(scope)):
+                first = next((s for s in scope.body if not is_docstring(s)), scope.body[-1])
+                fallback = f"{name} = {name} or {self.context.spell.scaler(first, 'False')}"
+                self.context.edits.before(first, fallback, above_comments=True)
             for site in sites:
                 self.context.edits.add_argument(site.call, f"{name}={self.at(site.call, scaler)}")
         return name

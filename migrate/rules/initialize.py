@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from .. import codes
 from ..analysis import values as v
+from ..analysis.bindings import sole_value
 from ..analysis.guards import is_about_precision
 from ..analysis.initialize import Initialize
 from ..analysis.modules import body_scope, scope_of, text_of
@@ -176,7 +177,8 @@ class Creation:
             dotted(expression) and (dotted(expression) or "") in unparse(t)
             for t in self.context.guards.around(expression)
         )
-        return not tested and any(isinstance(x, v.Constant) for x in values)
+        built_here = isinstance(sole_value(expression), ast.Call)
+        return not (tested or built_here) and any(isinstance(x, v.Constant) for x in values)
 
     def _publishing(self, initialize: Initialize) -> list[Line]:
         if not isinstance(self.home, OptimizerHome) or self._is_direct(initialize):
@@ -192,8 +194,16 @@ class Creation:
                 spelled = self._spelled(initialize, optimizer.expression)
                 if optimizer.is_list:
                     each = self.context.new_local(initialize.call, "opt", "each_optimizer")
+                    is_list = isinstance(
+                        sole_value(optimizer.expression), ast.List | ast.ListComp | ast.Starred
+                    )
+                    items = (
+                        spelled.lstrip("*")
+                        if is_list
+                        else f"{spelled} if isinstance({spelled}, list) else [{spelled}]"
+                    )
                     lines += [
-                        f"for {each} in {spelled.lstrip('*')}:",
+                        f"for {each} in {items}:",
                         f"\t{each}.{self.home.attribute} = {name}",
                     ]
                 elif self._may_be_none(optimizer.expression):

@@ -151,6 +151,8 @@ class Regions:
         """Whether to wrap the whole statement. If not, whatever needs casts inside it gets them."""
         if isinstance(statement, Definition):
             return False
+        if self._is_exempt(statement):
+            return False
         if isinstance(statement, ast.With) and self._own_autocast(statement):
             return False
         inner = blocks(statement)
@@ -169,6 +171,24 @@ class Regions:
         for block in inner:
             self._block(block)
         return False
+
+    def _is_exempt(self, statement: ast.stmt) -> bool:
+        """Apex did not cast it: its casts were disabled, or the branch is not Apex's."""
+        guards = self.context.guards
+        disabled = isinstance(statement, ast.With) and self.context.activity.disables_casts(
+            statement
+        )
+        if disabled and Effect.TRAINS in self._effects(statement):
+            if any(map(self.passes.is_pass, find(ast.Call, statement))):
+                message = "regions in the code that trains here would undo this `disable_casts`"
+                raise Obstacle(codes.CONFLICTING_AUTOCAST, statement, message)
+        has_inference_setup = not all(i.optimizers for i in self.context.setup.initializes)
+        excluded = not has_inference_setup and any(
+            guards.truth_when_on(t) is False for t in guards.around(statement)
+        )
+        if disabled or excluded:
+            self.coverage.regions.append(statement)
+        return disabled or excluded
 
     def _is_active(self, node: ast.AST) -> bool:
         calls = find(ast.Call, node)
@@ -243,22 +263,29 @@ class Regions:
         ):
             return False
         if any(
-            self._casts_for_itself(s.callee)
+            self._casts_for_itself(s.callee, c)
             for c in find(ast.Call, node)
             for s in self.context.flow.calls.callees(c)
         ):
             return False
         return not (self.protects_fp32 and self._has_fp32_work(node))
 
-    def _casts_for_itself(self, function: Scope) -> bool:
-        """An evaluation function keeps its region inside, where every caller gets it."""
-        evaluates = any(last_name(call.func) in ("no_grad", "eval") for call in function.calls) or (
+    def _casts_for_itself(self, function: Scope, call: ast.Call) -> bool:
+        """The region goes inside a function that evaluates, or that alone knows the switch."""
+        if function not in self.context.activity or not function.body:
+            return False
+        if not self.casts.intersection(self.passes.effects_of(function)):
+            return False
+        if not self.switches.is_reachable(call):
+            return True
+        if not self.switches.is_at_hand(call) and self.switches.is_at_hand(function.body[-1]):
+            return True
+        evaluates = any(last_name(c.func) in ("no_grad", "eval") for c in function.calls) or (
             isinstance(function.node, Function) and "no_grad" in decorator_names(function.node)
         )
         owner = function.owner_class
         return (
             evaluates
-            and function in self.context.activity
             and not (owner and self.passes.is_module_class(owner))
             and Effect.MODEL in self.passes.effects_of(function)
             and self.switches.is_at_hand(function.body[-1])

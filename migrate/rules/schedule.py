@@ -1,6 +1,7 @@
 """Decides where to unscale, step and update, and proves the result against GradScaler's rules."""
 
 import ast
+import re
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -23,6 +24,7 @@ from ..analysis.syntax import (
     find,
     last_name,
     loops_around,
+    may_follow,
     receiver,
     start,
     statement_of,
@@ -138,7 +140,17 @@ class _Scheduler:
                         "this backward pass feeds both an initialized optimizer and one that Apex"
                         " never saw; give both to `initialize`, or clear the gradients in between",
                     )
+                self._check_input_gradients(event.node)
                 self.bare[event.node] = fed
+
+    def _check_input_gradients(self, backward: ast.Call) -> None:
+        """Scaling a backward pass that Apex left bare also scales the gradients of its inputs."""
+        for node in scope_of(backward).module.attributes.get("grad", ()):
+            later = scope_of(node) is scope_of(backward) and may_follow(node, backward)
+            if later and isinstance(node.ctx, ast.Load) and self.events.is_input(node.value):
+                if not re.search(r"sign\(|zero_\(| is (not )?None", unparse(statement_of(node))):
+                    message = "this input's gradient would come out scaled; use `torch.autograd.grad` for it"
+                    raise Obstacle(codes.GRADIENTS_READ_EARLY, node, message)
 
     def _twin_slots(self, call: ast.Call) -> Slots:
         """The `else: loss.backward()` of a `scale_loss` serves the same optimizers."""

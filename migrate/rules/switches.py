@@ -1,6 +1,7 @@
 """What goes into `enabled=` of a region: the scaler, the user's own flag, or a new parameter."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from ..analysis import values as v
@@ -54,6 +55,14 @@ class Switches:
         """Whether `at` can answer without a new parameter."""
         return self._flag(node) is not ... or self._has_scaler(node)
 
+    def is_reachable(self, node: ast.AST) -> bool:
+        has_optimizer = self.home and not self._inference_only(node) and self.home.reaches(node)
+        return (
+            self.is_at_hand(node)
+            or self._can_receive(real_scope(node), frozenset())
+            or bool(has_optimizer)
+        )
+
     def _has_scaler(self, node: ast.AST) -> bool:
         return bool(self.home and self.home.at_hand(node) and not self._inference_only(node))
 
@@ -86,6 +95,8 @@ class Switches:
             terms = []
             for term in self._terms(initialize, node):
                 moved = self._translate(term, initialize.scope, node)
+                if moved is None and re.search("cuda|gpu|device", unparse(term), re.I):
+                    continue  # autocast does nothing to tensors on another device anyway
                 if moved is None:
                     return ...
                 if isinstance(moved, ast.Compare) and isinstance(moved.left, ast.IfExp):
@@ -245,5 +256,6 @@ class Switches:
             for call in {
                 site.call: None for m in family for site in self.context.activity.callers(m)
             }:
-                self.context.edits.add_argument(call, f"{name}={self.at(call) or True}")
+                if self.context.activity.casts_at(call):
+                    self.context.edits.add_argument(call, f"{name}={self.at(call) or True}")
         return self._parameters[function]

@@ -1,23 +1,27 @@
 """Adds `.float()` where Apex gave fp32 and a region would leave half precision."""
 
 import ast
+import enum
 
-from ..analysis.bindings import uses_of
-from ..analysis.modules import Scope, scope_of
-from ..analysis.precision import Precision
+from ..analysis.bindings import reaching, uses_of
+from ..analysis.modules import Scope, scope_of, text_of
+from ..analysis.precision import Half, Precision
 from ..analysis.syntax import (
+    argument,
     arguments,
     call_of,
     constant,
     end,
     find,
+    is_pure,
     last_name,
     parent,
     receiver,
     statement_of,
+    unique,
 )
 from ..analysis.tensors import Tensors, has_integer_name, is_torch_loss, operand_of
-from ..analysis.torch_ops import LOSSES, LOWERED, NEED_FP32
+from ..analysis.torch_ops import LOWERED, NEED_FP32
 from .bce import is_bce
 from .context import Context
 from .regions import Coverage
@@ -72,6 +76,15 @@ def widen_outputs(context: Context, outputs: list[ast.expr]) -> None:
             context.edits.call_method(output, ".float()")
 
 
+class _Use(enum.Enum):
+    """What an operation shows about its operand."""
+
+    TO_CPU = "a tensor of any dtype"
+    FLOATING = "a floating tensor"
+    PARTNER = "a floating tensor, which must match the other operands"
+    ANY = "perhaps integers, perhaps a NumPy array"
+
+
 def widen_at_uses(
     context: Context, precision: Precision, coverage: Coverage, halves_weights: bool
 ) -> None:
@@ -81,37 +94,78 @@ def widen_at_uses(
     def runs_uncast(node: ast.AST) -> bool:
         return scope_of(node) in uncast and not coverage.in_region(node)
 
-    operands: dict[ast.expr, bool] = {}
-    """Each with whether it leaves for the CPU."""
+    uses: list[tuple[list[ast.expr], _Use]] = []
     for scope in context.activity.scopes:
-        for call in filter(context.activity.covers, scope.calls):
+        for call in filter(context.activity.casts_at, scope.calls):
             if _leaves_for_the_cpu(call, halves_weights):
-                operands.update(dict.fromkeys(filter(None, [receiver(call)]), True))
+                uses.append((list(filter(None, [receiver(call)])), _Use.TO_CPU))
             elif runs_uncast(call):
-                operands.update(dict.fromkeys(_need_fp32(context, call), False))
+                uses.append(_need_fp32(context, call))
         for operation in find(ast.BinOp, *scope.body) if scope in uncast else ():
-            if context.activity.covers(operation) and runs_uncast(operation):
-                sides = {ast.Pow: [operation.left], ast.MatMult: [operation.left, operation.right]}
-                operands.update(
-                    {
-                        side: False
-                        for kind in sides
-                        if isinstance(operation.op, kind)
-                        for side in sides[kind]
-                    }
+            if context.activity.casts_at(operation) and runs_uncast(operation):
+                uses += [([operation.left], _Use.ANY)] * isinstance(operation.op, ast.Pow)
+                uses += [([operation.left, operation.right], _Use.PARTNER)] * isinstance(
+                    operation.op, ast.MatMult
                 )
     widened: list[ast.expr] = []
     anywhere, outside = precision, precision.given((), runs_uncast)
     # In source order, so that a value which is already widened is not widened again.
-    for operand in sorted(operands, key=lambda node: (scope_of(node).module.path, end(node))):
-        is_one = not isinstance(operand, ast.Starred | ast.List | ast.Tuple)
-        if is_one and (anywhere if operands[operand] else outside).may_be_half(operand):
-            context.edits.call_method(operand, ".float()")
-            widened.append(operand)
+    for operands, use in sorted(
+        (u for u in uses if u[0]), key=lambda u: (scope_of(u[0][0]).module.path, end(u[0][0]))
+    ):
+        known = anywhere if use is _Use.TO_CPU else outside
+        operands = [
+            o
+            for o in operands
+            if not isinstance(o, ast.Starred | ast.List | ast.Tuple | ast.Constant)
+        ]
+        halves = [operand for operand in operands if known.may_be_half(operand)]
+        if use is _Use.PARTNER and halves and _is_tensor(context, known, halves[0], coverage):
+            halves = [operand for operand in operands if receiver(operand, "float") is None]
+        elif use in (_Use.PARTNER, _Use.ANY):
+            halves = [
+                o
+                for o in halves
+                if known.is_surely_floating(o) and _is_tensor(context, known, o, coverage)
+            ]
+        for operand in halves:
+            if use is not _Use.TO_CPU or known.is_surely_floating(operand):
+                context.edits.call_method(operand, ".float()")
+            elif is_pure(operand):
+                text = text_of(operand)
+                context.edits.replace(
+                    operand, f"({text}.float() if {text}.is_floating_point() else {text})"
+                )
+        if halves:
+            widened += halves
             anywhere, outside = (
                 precision.given(widened, precision.counts),
                 precision.given(widened, runs_uncast),
             )
+
+
+def _is_tensor(
+    context: Context, precision: Precision, operand: ast.expr, coverage: Coverage
+) -> bool:
+    """`x.sum()` and `x ** 2` are NumPy's too, and a helper may be given either."""
+    operation = parent(operand)
+    call = call_of(operation) if isinstance(operation, ast.Attribute) else operation
+    if isinstance(call, ast.Call) and (
+        context.flow.externals(call.func) or argument(call, None, "dim")
+    ):
+        return True
+    names = find(ast.Name, operand)
+    from_outside = any(
+        isinstance(b, ast.arg)
+        for name in names
+        if precision.may_be_half(name)
+        for b in reaching(name)
+    )
+    return (
+        scope_of(operand) in coverage.opened
+        and not from_outside
+        and Half.OPAQUE not in precision.verdicts(operand)
+    )
 
 
 def _leaves_for_the_cpu(call: ast.Call, halves_weights: bool) -> bool:
@@ -131,16 +185,27 @@ def _leaves_for_the_cpu(call: ast.Call, halves_weights: bool) -> bool:
     return bool(moves) or (halves_weights and receiver(call, "numpy") is not None)
 
 
-def _need_fp32(context: Context, call: ast.Call) -> list[ast.expr]:
+def _need_fp32(context: Context, call: ast.Call) -> tuple[list[ast.expr], _Use]:
     name, passes = last_name(call.func), context.passes
-    if is_bce(context.flow, call) or is_torch_loss(passes, call):
-        return arguments(call)[:2]
+    if is_bce(context.flow, call):
+        return arguments(call)[:2], _Use.FLOATING
+    if is_torch_loss(passes, call):
+        return arguments(call)[:1], _Use.FLOATING
     if name not in NEED_FP32 | LOWERED or not passes.is_torch_op(call):
-        return []
+        return [], _Use.ANY
     first = [operand] if (operand := operand_of(passes, call)) is not None else []
-    return first + (
-        arguments(call) if name in LOWERED | LOSSES | {"cosine_similarity", "dist"} else []
-    )
+    if name in LOWERED | {"cosine_similarity", "dist", "cdist"}:
+        count = {"einsum": len(call.args), "linear": 2, "addmm": 3, "baddbmm": 3}.get(name, 2)
+        return unique([*first, *call.args])[:count], _Use.PARTNER
+    return first, _Use.ANY if name in (
+        "sum",
+        "cumsum",
+        "prod",
+        "cumprod",
+        "pow",
+        "std",
+        "var",
+    ) else _Use.FLOATING
 
 
 def _uncast_scopes(context: Context, coverage: Coverage) -> set[Scope]:
