@@ -54,7 +54,7 @@ class _Run:
         self.fates = decide(find_setups(self.flow, self.references), self.availability, options)
 
     def attempt(self, faults: dict[Module, str]) -> Result:
-        """The whole rewrite, leaving alone the files in which an earlier attempt failed its check."""
+        """The whole rewrite, less the files in which an earlier attempt failed its check."""
         plan, result = Plan(), Result()
         kept: list[Reference] = []
         frozen = list(faults)
@@ -73,14 +73,15 @@ class _Run:
                     result.setups.append(fate.result())
         casts = Casts(self.flow, [fate.setup for fate in self.fates], self.options)
         blocked = [fate.setup for fate in self.fates if fate.obstacle and fate.setup.initializes]
-        reached = (
-            self.project.import_closure([m for s in blocked for m in s.modules])
-            if any(map(is_cast, self.references))
-            else []
-        )
+        reached = self.project.import_closure([m for s in blocked for m in s.modules])
         for reference in self.references:
             module = module_of(reference.node)
-            if is_cast(reference) and self._is_target(module) and module not in (*frozen, *reached):
+            if (
+                is_cast(reference)
+                and self._is_target(module)
+                and module not in frozen
+                and module.path not in reached
+            ):
                 casts.rewrite(reference)
             elif is_cast(reference) or not (reference.is_amp or self._only_tested(reference)):
                 kept.append(reference)

@@ -7,7 +7,9 @@ from . import values as v
 from .calls import CallSite
 from .flow import Flow
 from .modules import Scope, body_scope, scope_of
-from .syntax import Function, arguments, local_ancestors, may_follow, within
+from .syntax import Function, arguments, last_name, local_ancestors, may_follow, within
+
+_TRAINING_WORDS = frozenset({"backward", "step", "no_grad", "eval", "train", "fit", "run"})
 
 
 class Activity:
@@ -75,7 +77,11 @@ class Activity:
 
     def enters(self, site: CallSite) -> bool:
         """What happens inside a network is not part of the training loop."""
-        return site.callee.name != "forward" or site.callee.owner_class in self.trainers
+        if site.callee.owner_class in self.trainers:
+            return True
+        if site.callee.name == "__init__":  # most constructors only build things
+            return any(last_name(call.func) in _TRAINING_WORDS for call in site.callee.calls)
+        return site.callee.name != "forward"
 
     def _climb(self, node: ast.AST) -> None:
         scope = scope_of(node)

@@ -71,7 +71,7 @@ def tried_aliases(statement: ast.AST) -> list[ast.alias]:
 
 def only_without_apex(binding: ast.AST) -> bool:
     """A stand-in for a missing Apex, such as `amp = None`. We read as if Apex were installed."""
-    if "apex" not in module_of(binding).source.text or isinstance(binding, ast.arg):
+    if not module_of(binding).mentions_apex or isinstance(binding, ast.arg):
         return False
     name = bound_name(binding) if isinstance(binding, ast.alias) else None
     name = name or getattr(binding, "id", None) or getattr(binding, "name", None)

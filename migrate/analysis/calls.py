@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from . import values as v
-from .modules import Module, Scope, body_scope, bound_name, scope_of
+from .modules import Module, Scope, body_scope, scope_of
 from .syntax import (
     Function,
     argument,
@@ -20,6 +20,7 @@ from .syntax import (
     last_name,
     parent,
     unique,
+    unparse,
 )
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ _COMMON_METHODS = frozenset(
     | {"view", "detach", "numpy", "float", "half", "max", "min", "flush", "start", "device"}
 )
 _HOOK_NAME = re.compile(r"^(on|after|before)_\w*(backward|step|grad)")
+_HOUSEKEEPING = re.compile(r"_?(save|load|from|to|get|set|is|has|add|convert|write|log)_")
 _MAX_NAMESAKES = 12
 _MAX_ALIASES = 8
 
@@ -83,7 +85,10 @@ class CallGraph:
         if function not in self._callers:
             found = list(self.sites(function))
             if function.owner_class and function.name not in _COMMON_METHODS:
-                calls = filter(None, map(call_of, self.flow.project.mentions(function.name)))
+                modules = self._may_mention(function.name, function)
+                calls = filter(
+                    None, (call_of(n) for m in modules for n in m.mentions(function.name))
+                )
                 found += [s for call in calls for s in self.callees(call) if s.callee is function]
             self._callers[function] = unique(found)
         return self._callers[function]
@@ -103,7 +108,10 @@ class CallGraph:
         )
 
     def _is(self, expression: ast.expr, function: Scope) -> bool:
-        return any(scope is function for scope, _ in self._targets(self.flow.values(expression)))
+        return function in self.flow.solver.ask(self._functions_in, expression)
+
+    def _functions_in(self, expression: ast.expr) -> Iterator[Scope]:
+        return (scope for scope, _ in self._targets(self.flow.values(expression)))
 
     def _targets(self, values: tuple[v.Value, ...]) -> Iterator[tuple[Scope, bool]]:
         """The functions that calling these values runs, and whether `self` is filled in."""
@@ -148,6 +156,17 @@ class CallGraph:
         if any(not maker.startswith(("builtins.", "copy.")) for maker in self.flow.makers(owners)):
             return []
         methods = self._methods(name)
+        if _HOUSEKEEPING.match(name):
+            methods = [m for m in methods if re.search(r"amp|optim|grad|loss", unparse(m.node))]
+        # A guess stays inside one program: an unrelated script may have a method of this name.
+        here = scope_of(call).module
+        methods = [
+            m
+            for m in methods
+            if m.module is here
+            or not self.flow.project.is_script(m.module)
+            or here.path in self.flow.project.import_closure([m.module])
+        ]
         if len(methods) > _MAX_NAMESAKES:
             return []
         return [
@@ -169,7 +188,7 @@ class CallGraph:
         return [CallSite(call, method, (), direct=False) for method in others]
 
     def _methods(self, name: str) -> list[Scope]:
-        modules = self.flow.project.search(name, r"def\s+{}\b")
+        modules = self.flow.project.search(name, r"def {}\b")
         functions = [body_scope(d) for module in modules for d in module.definitions.get(name, ())]
         return [function for function in functions if function.owner_class]
 
@@ -180,8 +199,7 @@ class CallGraph:
             for module in self._may_mention(identifier, function):
                 sites = self.flow.solver.ask(self._sites_by_name, module, identifier)
                 yield from (site for site in sites if site.callee is function)
-                aliases = (a for s in module.imports for a in s.names if a.name == identifier)
-                found = [bound_name(alias) for alias in aliases]
+                found = list(module.renamed.get(identifier, ()))
                 for mention in module.mentions(identifier):
                     if self._may_carry(mention, function):
                         found += self.carriers(mention)
@@ -196,11 +214,25 @@ class CallGraph:
     def _may_mention(self, identifier: str, function: Scope) -> list[Module]:
         """Every script has its own `main` and `train`; only files that name ours can import it."""
         project, home = self.flow.project, function.module
-        if identifier != function.name or function.owner_class:
+        if identifier == function.name and function.owner_class:
+            # Every network has `train` and `eval`; that is no call of a trainer's.
+            networks_too = identifier in (
+                "train",
+                "eval",
+            ) and function.owner_class.name.lower().endswith(("trainer", "runner", "solver"))
+            return project.search(
+                identifier, r"\.{}(?<!model\.{})\(" if networks_too else r"\.{}\b"
+            )
+        if identifier != function.name:
             return project.search(identifier)
         if function.outer is not home.scope:
             return [home]
-        return unique([home, *project.search(identifier, r"\.{}\b|import\b[^#:=]*?(\b{}\b|\*)")])
+
+        def may_import(module: Module) -> bool:
+            own = module.scope.bindings.get(identifier, ())
+            return identifier in module.attributes or not any(isinstance(b, Function) for b in own)
+
+        return unique([home, *filter(may_import, project.search(identifier, r"{}(?<!def {})\b"))])
 
     def _sites_by_name(self, module: Module, identifier: str) -> Iterator[CallSite]:
         for mention in module.mentions(identifier):

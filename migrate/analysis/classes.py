@@ -34,7 +34,7 @@ class Classes:
         return self.flow.solver.ask(self._descendants, node)
 
     def _descendants(self, node: ast.ClassDef) -> Iterator[ast.ClassDef]:
-        for module in self.flow.project.search(node.name, r"class\s+\w+\s*\([^)]*\b{}\b|{}\s+as\b"):
+        for module in self.flow.project.search(node.name, r"{}(\s+as\b|\b[^():=]*\)\s*:)"):
             for other in module.classes:
                 if any(v.Class(node) in self.flow.values(base) for base in other.bases):
                     yield other

@@ -19,6 +19,7 @@ from .syntax import (
     arguments,
     call_of,
     constant,
+    dotted,
     find,
     last_name,
     parent,
@@ -242,6 +243,12 @@ class Events:
         if any("sched" in text.lower() for text in (*makers, unparse(owner))):
             return False
         return "opt" in unparse(owner).lower() or any(m.startswith("torch.optim.") for m in makers)
+
+    def hands_optimizer_on(self, event: Event) -> bool:
+        if event.act not in (Act.READ, Act.MAYBE_READ) or not isinstance(event.node, ast.Call):
+            return False
+        named = [given for given in arguments(event.node) if dotted(given)]
+        return bool(_HOOK.search(last_name(event.node.func))) or bool(self.slots(*named))
 
     def wraps_optimizer(self, step: ast.Call) -> bool:
         """Whether what steps here was built around an initialized optimizer, by outside code."""

@@ -107,9 +107,9 @@ class Flow:
             yield from self.items(self.values(node.value))
         elif isinstance(node, ast.Lambda):
             yield v.Callable(node)
-        elif isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict | Comprehension):
-            yield v.Container(node)
-        elif isinstance(node, ast.BinOp) and ast.List in (type(node.left), type(node.right)):
+        elif isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict | Comprehension) or (
+            isinstance(node, ast.BinOp) and ast.List in (type(node.left), type(node.right))
+        ):
             yield v.Container(node)
         else:
             yield v.Unknown(node)
@@ -127,7 +127,7 @@ class Flow:
 
     def _starred(self, module: Module, name: str) -> Iterator[Value]:
         for statement in module.star_imports:
-            location = self.project.locate(module, statement.module or "", statement.level)
+            location = self.project.locate(module.path, statement.module or "", statement.level)
             if location:
                 yield from self.member(v.Package(location), name)
             elif name in STAR_NAMES.get(statement.module or "", ()):
@@ -161,10 +161,7 @@ class Flow:
         elif (owner := receiver(call, "get", "pop")) is not None and first:
             key = constant(first)
             yield from self.items(self.values(owner), key if isinstance(key, str) else ANY)
-        elif name in ("enumerate", "zip", "items"):
-            yield v.Container(call)
-            return
-        elif name == "dict" and not first:
+        elif name in ("enumerate", "zip", "items") or (name == "dict" and not first):
             yield v.Container(call)
             return
         elif first and name in _SAME_ITEMS:
@@ -239,13 +236,13 @@ class Flow:
     def _imported(self, alias: ast.alias) -> Iterator[Value]:
         statement, module = parent(alias), module_of(alias)
         if isinstance(statement, ast.ImportFrom):
-            location = self.project.locate(module, statement.module or "", statement.level)
+            location = self.project.locate(module.path, statement.module or "", statement.level)
             if location:
                 yield from self.member(v.Package(location), alias.name)
             elif not statement.level:
                 yield external(f"{statement.module}.{alias.name}")
             return
-        location = self.project.locate(module, alias.name)
+        location = self.project.locate(module.path, alias.name)
         if location and not alias.asname:
             location = (
                 location.parents[alias.name.count(".") - 1] if "." in alias.name else location
@@ -307,7 +304,7 @@ class Flow:
                 yield from self.bound(target)
 
     def _outside_stores(self, name: str) -> Iterator[ast.Attribute]:
-        for module in self.project.search(name, r"\.{}(?<!self\.{})\b[\w\s.,)\]]*=(?!=)"):
+        for module in self.project.search(name, r"\.{}(?<!self\.{})(=[^=]|\b[\w \t.,)\]]*\s=[^=])"):
             for target in module.attributes.get(name, ()):
                 if isinstance(target.ctx, ast.Store) and not is_self(target.value):
                     yield target

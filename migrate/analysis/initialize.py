@@ -11,11 +11,22 @@ from .settings import Settings
 from .syntax import constant, last_name, parent, statement_of
 
 LEVELS = ("O0", "O1", "O2", "O3")
-_INITIALIZE = (
-    "models optimizers enabled opt_level cast_model_type patch_torch_functions keep_batchnorm_fp32"
-    " master_weights loss_scale cast_model_outputs num_losses verbosity min_loss_scale"
-    " max_loss_scale"
-).split()
+_INITIALIZE = [
+    "models",
+    "optimizers",
+    "enabled",
+    "opt_level",
+    "cast_model_type",
+    "patch_torch_functions",
+    "keep_batchnorm_fp32",
+    "master_weights",
+    "loss_scale",
+    "cast_model_outputs",
+    "num_losses",
+    "verbosity",
+    "min_loss_scale",
+    "max_loss_scale",
+]
 _INIT = ["enabled", "loss_scale", "enable_caching", "verbose", "allow_banned"]
 _SPREAD_DEFAULTS: dict[str, bool | str | None] = {
     "enabled": True,

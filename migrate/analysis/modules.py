@@ -106,6 +106,19 @@ class Module:
         return [node for node in found if isinstance(node, ast.ClassDef)]
 
     @cached_property
+    def renamed(self) -> dict[str, list[str]]:
+        """What each name is called here after `import name as other`."""
+        found: dict[str, list[str]] = {}
+        for alias in (alias for statement in self.imports for alias in statement.names):
+            if alias.asname:
+                found.setdefault(alias.name, []).append(alias.asname)
+        return found
+
+    @cached_property
+    def mentions_apex(self) -> bool:
+        return "apex" in self.source.text
+
+    @cached_property
     def line_offsets(self) -> list[int]:
         offsets = [0]
         for line in self.lines:

@@ -182,7 +182,7 @@ class Passes:
             elif isinstance(node, ast.MatMult):
                 yield Effect.MATMUL
             elif isinstance(node, Loop) and is_data_loop(node):
-                if any([self.is_pass(call) for call in find(ast.Call, *node.body)]):
+                if any(self.is_pass(call) for call in find(ast.Call, *node.body)):
                     yield Effect.LOADS_DATA
             elif isinstance(node, ast.Attribute) and node.attr == "data":
                 yield from [Effect.WRITES_WEIGHTS] * isinstance(node.ctx, ast.Store)
@@ -192,9 +192,12 @@ class Passes:
         kind = self.kind(call)
         if kind in (Kind.MODEL, Kind.NETWORK):
             yield Effect.MODEL if kind is Kind.MODEL else Effect.NETWORK
-        if call in self._calls or self.is_backward(call) or call.func in self.setup.step_mentions:
-            yield Effect.TRAINS
-        elif name == "step" and owner is not None and "opt" in unparse(owner).lower():
+        if (
+            call in self._calls
+            or self.is_backward(call)
+            or call.func in self.setup.step_mentions
+            or (name == "step" and owner is not None and "opt" in unparse(owner).lower())
+        ):
             yield Effect.TRAINS
         elif name in LOWERED and self.is_torch_op(call):
             yield Effect.MATMUL

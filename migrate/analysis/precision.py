@@ -91,8 +91,8 @@ class Precision:
             items = node.elts if index is None else node.elts[index : index + 1]
             yield from ((item, None) for item in items)
             # Whoever takes such a container apart later may get one of the other items.
-            mixed = index is None and not all([self.verdicts(item) for item in items])
-            yield from [Half.PART] * (mixed and any([self.verdicts(item) for item in items]))
+            mixed = index is None and not all(self.verdicts(item) for item in items)
+            yield from [Half.PART] * (mixed and any(self.verdicts(item) for item in items))
         elif isinstance(node, ast.Dict):
             yield from (Half.PART for value in node.values if self.verdicts(value))
         elif isinstance(node, Comprehension):

@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,10 @@ from ..sources import Tree, UnreadableSource
 from .modules import Module, module_of
 from .syntax import constant, dotted, parent, unique
 
+_IMPORT = re.compile(
+    r"from[ \t]+(\.*)([\w.]*)[ \t]+import[ \t]*(\([^)]*\)|(?:\\\s+|[^\r\n#;])*)"
+    r"|import[ \t]+([\w., \t]+)"
+)
 _WORD_BYTES = bytes(c if c > 127 or chr(c).isalnum() or c == 95 else 32 for c in range(256))
 # A file of the same name elsewhere in the project never stands in for these.
 _LIBRARIES = frozenset({"torch", "torchvision", "numpy", "apex", "ampmigrate"}) | frozenset(
@@ -33,7 +38,8 @@ class Project:
         self.unparsed: dict[Path, Unparsed] = {}
         self._files = frozenset(tree.files)
         self._located: dict[tuple[Path, str], Path | None] = {}
-        self._imported: dict[Module, list[Module]] = {}
+        self._imported: dict[Path, list[Path]] = {}
+        self._scripts: dict[Module, bool] = {}
         self._searches: dict[tuple[str, str], list[Module]] = {}
 
     def module(self, path: Path) -> Module | None:
@@ -93,33 +99,36 @@ class Project:
         wanted = location / name
         return wanted if wanted in self._by_stem.get(name, ()) else None
 
-    def module_at(self, location: Path) -> Module | None:
-        return self.module(location / "__init__.py") or self.module(
-            location.with_name(location.name + ".py")
-        )
+    def _file_at(self, location: Path) -> Path | None:
+        candidates = (location / "__init__.py", location.with_name(location.name + ".py"))
+        return next((path for path in candidates if path in self._files), None)
 
-    def locate(self, importer: Module, name: str, level: int = 0) -> Path | None:
+    def module_at(self, location: Path) -> Module | None:
+        path = self._file_at(location)
+        return self.module(path) if path else None
+
+    def locate(self, importer: Path, name: str, level: int = 0) -> Path | None:
         """Where an import leads inside the project, as a path without `.py`."""
-        folder = importer.path.parent
+        folder = importer.parent
         if level:
-            base = importer.path.parents[min(level, len(importer.path.parents)) - 1]
+            base = importer.parents[min(level, len(importer.parents)) - 1]
             return self._descend(base, name.split(".") if name else [])
-        if (importer.path, name) not in self._located:
-            self._located[importer.path, name] = self._absolute(importer, folder, name.split("."))
-        return self._located[importer.path, name]
+        if (importer, name) not in self._located:
+            self._located[importer, name] = self._absolute(importer, folder, name.split("."))
+        return self._located[importer, name]
 
     def _descend(self, base: Path | None, parts: list[str]) -> Path | None:
         for part in parts:
             base = base and self.child(base, part)
         return base
 
-    def _absolute(self, importer: Module, folder: Path, parts: list[str]) -> Path | None:
+    def _absolute(self, importer: Path, folder: Path, parts: list[str]) -> Path | None:
         if parts[0] in _LIBRARIES:
             return None
         tops = [
             top
             for top in self._by_stem.get(parts[0], ())
-            if self._descend(top, parts[1:]) and top != importer.path.with_suffix("")
+            if self._descend(top, parts[1:]) and top != importer.with_suffix("")
         ]
         visible = [top for top in tops if folder.is_relative_to(top.parent)]
         if visible:
@@ -127,51 +136,60 @@ class Project:
             outside_packages = [t for t in visible if t.parent / "__init__.py" not in self._files]
             return self._descend(max(outside_packages or visible, key=_depth), parts[1:])
         # Scripts extend sys.path, and src layouts get installed: take the nearest namesake.
-        if b"sys.path" not in self.tree.raw(importer.path):
+        if b"sys.path" not in self.tree.raw(importer):
             tops = [top for top in tops if top.parent / "__init__.py" not in self._files]
-        nearest = max(tops, key=lambda top: (_shared(top, folder), -_depth(top)), default=None)
+        nearest = max(
+            tops, key=lambda top: (shared_folders(top, folder), -_depth(top)), default=None
+        )
         return self._descend(nearest, parts[1:])
 
-    def imported_by(self, module: Module) -> list[Module]:
-        """The project's modules that this one imports."""
-        if module not in self._imported:
+    def imported_by(self, path: Path) -> list[Path]:
+        """The project's files that this one imports. Read from the text, which spares parsing."""
+        if path not in self._imported:
             locations = []
-            for node in module.imports:
-                if isinstance(node, ast.Import):
-                    locations += [self.locate(module, alias.name) for alias in node.names]
-                elif base := self.locate(module, node.module or "", node.level):
-                    locations += [base, *(self.child(base, alias.name) for alias in node.names)]
-            packages = [location.parent for location in locations if location]
-            found = (self.module_at(location) for location in [*locations, *packages] if location)
-            self._imported[module] = unique(m for m in found if m and m is not module)
-        return self._imported[module]
+            text = self.tree.raw(path).decode("utf-8", "replace")
+            for dots, source, names, plain in _IMPORT.findall(text):
+                if plain:
+                    locations += [
+                        self.locate(path, name.split()[0])
+                        for name in plain.split(",")
+                        if name.strip()
+                    ]
+                elif base := self.locate(path, source, len(dots)):
+                    locations += [
+                        base,
+                        *(self.child(base, name) for name in re.findall(r"\w+", names)),
+                    ]
+            files = (self._file_at(location) for location in locations if location)
+            self._imported[path] = unique(file for file in files if file and file != path)
+        return self._imported[path]
 
-    def importers(self, module: Module) -> list[Module]:
-        stem = module.path.parent.name if module.path.stem == "__init__" else module.path.stem
-        candidates = (
-            self.search(stem, r"(import|from)\b[^#]*?\b{}\b") if stem.isidentifier() else []
-        )
-        return [other for other in candidates if module in self.imported_by(other)]
+    def importers(self, path: Path) -> list[Path]:
+        stem = path.parent.name if path.stem == "__init__" else path.stem
+        return [other for other in self.files_with(stem) if path in self.imported_by(other)]
 
-    def import_closure(self, modules: list[Module]) -> list[Module]:
-        found = dict.fromkeys(modules)
+    def import_closure(self, modules: Iterable[Module]) -> set[Path]:
+        found = {module.path for module in modules}
         pending = list(found)
         while pending:
-            for imported in self.imported_by(pending.pop()):
-                if imported not in found:
-                    found[imported] = None
-                    pending.append(imported)
-        return list(found)
+            imported = set(self.imported_by(pending.pop())) - found
+            found |= imported
+            pending += imported
+        return found
 
     def is_script(self, module: Module) -> bool:
         """A program to run, whose functions nobody else calls."""
-        runs = any(
+        if module not in self._scripts:
+            self._scripts[module] = self._runs(module) and not self.importers(module.path)
+        return self._scripts[module]
+
+    def _runs(self, module: Module) -> bool:
+        return any(
             isinstance(statement, ast.For | ast.While)
             or is_main_guard(statement)
             or _is_call(statement)
             for statement in module.tree.body
         )
-        return runs and not self.importers(module)
 
     def describe(self, node: ast.AST, seen_from: ast.AST | None = None) -> str:
         """`line 3`, or `utils/train.py:3` when that is another file."""
@@ -205,5 +223,5 @@ def _depth(path: Path) -> int:
     return len(path.parts)
 
 
-def _shared(first: Path, second: Path) -> int:
+def shared_folders(first: Path, second: Path) -> int:
     return sum(1 for folder in first.parents if second.is_relative_to(folder))

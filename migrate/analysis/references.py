@@ -28,7 +28,7 @@ class Reference:
 
 
 def apex_modules(project: Project) -> list[Module]:
-    candidates = project.search("apex", r"\b(import|from)\b[^#\n]*\bapex\b|\\\s+apex\b")
+    candidates = project.search("apex")
     return [module for module in candidates if any(map(apex_aliases, module.imports))]
 
 

@@ -14,10 +14,12 @@ from .flow import Flow
 from .initialize import Initialize, listed, read_initialize
 from .modules import Module, module_of, place, scope_of
 from .optimizers import Optimizer, Optimizers
+from .project import shared_folders
 from .references import Reference
 from .syntax import argument, call_of, last_name, unique
 
 _Item = TypeVar("_Item")
+_MAX_GUESSED_FILES = 3
 CAST_NAMES = frozenset(
     {"float_function", "half_function", "promote_function", "disable_casts"}
     | {"register_float_function", "register_half_function", "register_promote_function"}
@@ -139,10 +141,15 @@ def _owners(
     if not owners and guess:
         project = optimizers.flow.project
         owners = [i for i in training if i.scope.module is scope.module]
+        owners = owners or [i for i in activities if i.scope.module is scope.module]
         owners = owners or [
-            i for i in training if scope.module in project.import_closure([i.scope.module])
+            i for i in training if scope.module.path in project.import_closure([i.scope.module])
         ]
-        owners = owners or ([] if project.is_script(scope.module) else training)
+        if not owners and not project.is_script(scope.module):
+            # Reached by ways that we cannot follow: from the setups nearest to it in the tree.
+            nearness = {i: shared_folders(scope.module.path, i.scope.module.path) for i in training}
+            nearest = [i for i in training if nearness[i] == max(nearness.values())]
+            owners = nearest if len({i.scope.module for i in nearest}) <= _MAX_GUESSED_FILES else []
     if use.name == SCALE_LOSS:
         candidates = [o for o in optimizers.all if o.initialize in owners]
         for expression, found in zip(given, matches, strict=True):

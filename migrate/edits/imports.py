@@ -15,8 +15,15 @@ def add_imports(edits: Edits) -> None:
             _add_torch(edits, module)
         imports = _merged(sorted(line for line in lines if line.startswith(("import ", "from "))))
         constants = [line for line in lines if not line.startswith(("import ", "from "))]
-        if lines:
-            _append(edits, module, [*imports, *[""] * bool(constants), *constants])
+        vacated = [
+            statement for statement in _leading_imports(module) if edits.is_edited(statement)
+        ]
+        if imports and vacated:
+            edits.before(vacated[0], *imports)
+        elif imports:
+            _append(edits, module, imports)
+        if constants:
+            _append(edits, module, ["", *constants])
 
 
 def _sees_torch(scope: Scope) -> bool:

@@ -198,7 +198,7 @@ class _Renderer:
             for last, header in self.edits.statements.get(row.statements[0], _NO_EDIT).wraps
         ]
         covered = {i: rows[i] for i in range(len(rows))}
-        for first, last, header in sorted(reversed(wraps), key=lambda wrap: wrap[1] - wrap[0]):
+        for first, last, header in sorted(wraps, key=lambda wrap: wrap[1] - wrap[0]):
             run = [covered.pop(i) for i in range(first, last + 1) if i in covered]
             trivia, run[0].trivia = run[0].trivia, []
             body = self._join(run, [], indent, outer_lines=False)

@@ -84,5 +84,8 @@ def _save_under_new_key(context: Context, keyword: ast.keyword, home: Home) -> N
                 f"we cannot find where `{text_of(keyword.value)}`'s state gets its key",
             )
         context.edits.replace(keys[0], context.spell.quoted(call, '"grad_scaler"'))
-    message = "the scaler is saved as `grad_scaler`; a checkpoint from Apex resumes with the initial scale"
+    message = (
+        "the scaler is saved as `grad_scaler`; a checkpoint from Apex resumes with the initial"
+        " scale"
+    )
     context.plan.note(codes.SAVED_SCALE_DROPPED, keyword.value, message)

@@ -63,7 +63,7 @@ def _is_protected(call: ast.Call) -> bool:
         for item in above.items
     ]
     return any(
-        "autocast(" in (text := unparse(item)) and "False" in text or "disable_casts" in text
+        ("autocast(" in (text := unparse(item)) and "False" in text) or "disable_casts" in text
         for item in managers
     )
 

@@ -67,10 +67,16 @@ def restore_casts_in_backward(context: Context, modules: list[Module]) -> None:
         ):
             continue
         if "setup_context" in methods:
-            message = "this backward pass multiplies matrices, and `custom_bwd` does not work with `setup_context`"
+            message = (
+                "this backward pass multiplies matrices, and `custom_bwd` does not work with"
+                " `setup_context`"
+            )
             raise Obstacle(codes.CONFLICTING_AUTOCAST, backward.node, message)
         add_custom_decorators(context.edits, context.spell, forward, backward)
-        message = f"`{kind.name}.backward` multiplies matrices, so it now runs under the forward pass's autocast"
+        message = (
+            f"`{kind.name}.backward` multiplies matrices, so it now runs under the forward pass's"
+            " autocast"
+        )
         context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", kind, message)
 
 

@@ -72,7 +72,8 @@ def _report(context: Context, initialize: Initialize) -> None:
         context.plan.note(
             codes.FP32_WEIGHTS,
             call,
-            f"{subject} the weights in half precision, and they now stay in fp32: check speed and memory",
+            f"{subject} the weights in half precision, and they now stay in fp32: check speed"
+            " and memory",
         )
     if limits := [
         name for name in ("min_loss_scale", "max_loss_scale") if name in initialize.options
@@ -298,11 +299,25 @@ class Creation:
                 or is_main_guard(statement)
                 or statement in self.context.availability.guards
             )
+            transparent = transparent or self._always_creates(statement, initialize)
             if not transparent and not all(any(within(use, s) for s in block) for use in uses):
                 found.append(statement)
         if found and loops_around(found[-1]) and not self._is_steady(initialize, found):
             return [*found, *(s for s in enclosing_statements(found[-1]) if isinstance(s, Loop))]
         return found
+
+    def _always_creates(self, statement: ast.stmt, like: Initialize) -> bool:
+        """An `initialize` for the same scaler, or an `if` with one in every branch."""
+        assert self.home
+        if isinstance(statement, ast.If):
+            return all(
+                any(self._always_creates(s, like) for s in half)
+                for half in (statement.body, statement.orelse)
+            )
+        return any(
+            i.statement is statement and self._scalers(i) == self._scalers(like)
+            for i in self.home.initializes
+        )
 
     def _is_steady(self, initialize: Initialize, outer: list[ast.stmt]) -> bool:
         """Whether every round of the loop around it decides alike, unlike `if epoch == 0`."""
@@ -376,10 +391,8 @@ class Creation:
         ]
         literal = constant(scale)
         if isinstance(literal, int | float | str) and literal != "dynamic":
-            return [
-                f"{variable} = {spell.scaler(call, enabled, f'init_scale={_number(literal, call)}')}",
-                *freeze,
-            ]
+            fixed = spell.scaler(call, enabled, f"init_scale={_number(literal, call)}")
+            return [f"{variable} = {fixed}", *freeze]
         lines: list[Line] = [
             f"{variable} = {spell.scaler(call, enabled, *self._start(initialize))}"
         ]
@@ -399,6 +412,8 @@ class Creation:
         if initialize in self.start_scales:
             return [f"init_scale={text_of(self.start_scales[initialize])}"]
         ceiling = initialize.options.get("max_loss_scale")
+        if isinstance(limit := constant(ceiling), int | float):
+            return [f"init_scale={float(limit)}"] * (limit < 2**16)
         return [f"init_scale=min(2.0**16, {text_of(ceiling)})"] if ceiling else []
 
 

@@ -167,11 +167,12 @@ def _forward_passes(context: Context, schedule: Schedule | None, home: Home | No
     coverage = Regions(context, Switches(context, home), precision, slices, protects_fp32).place()
     widen_outputs(context, outputs)
     widen_at_uses(context, precision, coverage, widens)
-    if not coverage.regions and not any(
-        f.code == codes.PASS_STAYS_FP32.id for f in context.plan.findings
+    if (
+        not coverage.regions
+        and not any(f.code == codes.PASS_STAYS_FP32.id for f in context.plan.findings)
+        and not all(i.never_casts for i in initializes)
     ):
-        if not all(i.never_casts for i in initializes):
-            _no_pass_found(context)
+        _no_pass_found(context)
     if coverage.regions:
         modules = _network_modules(context)
         run_bce_in_fp32(context, modules, coverage.is_outside)
@@ -211,21 +212,21 @@ def _insists_on_fp32(context: Context, sliced: Slice) -> bool:
 
 def _network_modules(context: Context) -> list[Module]:
     """The files with hazards for autocast whose code may run inside a region."""
-    project = context.project
-    suspects = [
-        *project.search("BCELoss"),
-        *project.search("binary_cross_entropy"),
-        *project.search("backward", r"def\s+backward\s*\(\s*ctx"),
-    ]
-    if not suspects:
-        return []
-    reached = project.import_closure(unique(scope.module for scope in context.activity.scopes))
-    dynamic = any(
-        word in module.source.text for module in reached for word in ("import_module", "__import__")
+    project, raw = context.project, context.project.tree.raw
+    suspects = [*project.files_with("BCELoss"), *project.files_with("binary_cross_entropy")]
+    suspects += [path for path in project.files_with("backward") if b"def backward(" in raw(path)]
+    reached = (
+        project.import_closure(scope.module for scope in context.activity.scopes)
+        if suspects
+        else set()
     )
-    return [
-        m
-        for m in unique(suspects)
-        if m in reached
-        or (dynamic and not project.is_script(m) and "test" not in project.relative(m.path))
+    dynamic = any(
+        word in raw(path) for path in reached for word in (b"import_module", b"__import__")
+    )
+    likely = [
+        p
+        for p in unique(suspects)
+        if p in reached or (dynamic and "test" not in project.relative(p))
     ]
+    modules = filter(None, map(project.module, likely))
+    return [module for module in modules if module.path in reached or not project.is_script(module)]

@@ -81,7 +81,10 @@ def _allow_for_scale(context: Context, event: Event, home: Home, scaler: int) ->
 
 
 def _too_early(node: ast.AST, what: str) -> Obstacle:
-    message = f"this {what} before the last backward pass of a step, when they are still scaled; move it next to the step"
+    message = (
+        f"this {what} before the last backward pass of a step, when they are still scaled; move"
+        " it next to the step"
+    )
     return Obstacle(codes.GRADIENTS_READ_EARLY, node, message)
 
 
@@ -149,6 +152,9 @@ def _report(context: Context, schedule: Schedule) -> None:
             and "param_groups" not in texts
             and not context.edits.is_dropped(event.node)
         ):
-            message = "at O2 this saw the model's scaled gradients, which the optimizer did not use; it now acts on the true ones"
+            message = (
+                "at O2 this saw the model's scaled gradients, which the optimizer did not use;"
+                " it now acts on the true ones"
+            )
             context.plan.note(codes.CLIP_NOW_EFFECTIVE, event.node, message)
             return

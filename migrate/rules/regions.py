@@ -19,6 +19,7 @@ from ..analysis.syntax import (
     argument,
     arguments,
     blocks,
+    call_of,
     decorator_names,
     find,
     header_expressions,
@@ -32,7 +33,7 @@ from ..analysis.syntax import (
     within,
 )
 from ..analysis.tensors import operand_of
-from ..analysis.torch_ops import LOWERED, NEED_FP32
+from ..analysis.torch_ops import FLOATING, LOWERED, NEED_FP32, SHAPING
 from ..edits import Moved
 from .bce import is_bce
 from .context import Context
@@ -114,7 +115,10 @@ class Regions:
                 continue
             unknown = [call for call in sliced.calls if self._is_opaque(call)]
             if not unknown and not (sliced.complete and any(known.values())):
-                message = "the forward pass behind this loss is not in sight, so it cannot be given autocast"
+                message = (
+                    "the forward pass behind this loss is not in sight, so it cannot be given"
+                    " autocast"
+                )
                 raise Obstacle(codes.FORWARD_NOT_FOUND, backward, message)
             found += unknown
         return found
@@ -126,7 +130,11 @@ class Regions:
             for n in flow.externals(call.func)
         ):
             return False
-        return bool(arguments(call)) and name not in _PLAIN_METHODS and not hasattr(dict, name)
+        return (
+            bool(arguments(call))
+            and name not in _PLAIN_METHODS | FLOATING | NEED_FP32 | SHAPING
+            and not hasattr(dict, name)
+        )
 
     def _effects(self, node: ast.AST) -> set[Effect]:
         presumed = any(within(call, node) for call in self.presumed)
@@ -178,10 +186,13 @@ class Regions:
         disabled = isinstance(statement, ast.With) and self.context.activity.disables_casts(
             statement
         )
-        if disabled and Effect.TRAINS in self._effects(statement):
-            if any(map(self.passes.is_pass, find(ast.Call, statement))):
-                message = "regions in the code that trains here would undo this `disable_casts`"
-                raise Obstacle(codes.CONFLICTING_AUTOCAST, statement, message)
+        if (
+            disabled
+            and Effect.TRAINS in self._effects(statement)
+            and any(map(self.passes.is_pass, find(ast.Call, statement)))
+        ):
+            message = "regions in the code that trains here would undo this `disable_casts`"
+            raise Obstacle(codes.CONFLICTING_AUTOCAST, statement, message)
         has_inference_setup = not all(i.optimizers for i in self.context.setup.initializes)
         excluded = not has_inference_setup and any(
             guards.truth_when_on(t) is False for t in guards.around(statement)
@@ -336,6 +347,7 @@ class Regions:
             and worth_it
             and self._can_wrap(node)
             and not isinstance(node, ast.Starred | ast.Tuple)
+            and not call_of(node)
         ):
             self._hoist(node)
             return
@@ -344,12 +356,14 @@ class Regions:
             and self._consumes_half(node, statement_of(node) in self.training)
             and self.protects_fp32
             and self._has_fp32_work(node)
-            and not self._effects(node) & self.casts
+            and self.passes.kind(node) in (Kind.CRITERION, Kind.NETWORK)
+            and not (self.passes.kind(node) is Kind.NETWORK and Effect.NETWORK in self.casts)
         ):
             raise Obstacle(
                 codes.FP32_ISLAND,
                 node,
-                "this ran in fp32 on the model's outputs, which we cannot cast because they may not be tensors",
+                "this ran in fp32 on the model's outputs, which we cannot cast because they"
+                " may not be tensors",
             )
         if isinstance(node, ast.Lambda | ast.IfExp | ast.BoolOp | Comprehension) or isinstance(
             statement_of(node), ast.While
@@ -405,16 +419,21 @@ class Regions:
             raise Obstacle(
                 codes.FORWARD_NOT_FOUND,
                 node,
-                f"`{scope.name}` computes the loss, but cannot be told whether mixed precision is on",
+                f"`{scope.name}` computes the loss, but cannot be told whether mixed"
+                " precision is on",
             )
         if any(receiver(call, "half") for call in scope.calls):
             raise Obstacle(
                 codes.FORWARD_NOT_FOUND,
                 node,
-                f"`{scope.name}` casts to half by hand, but cannot be told whether mixed precision is on",
+                f"`{scope.name}` casts to half by hand, but cannot be told whether mixed"
+                " precision is on",
             )
         if self._effects(node) & {Effect.MODEL}:
-            message = f"this pass now runs in fp32: nothing in `{scope.name}` tells whether mixed precision is on"
+            message = (
+                f"this pass now runs in fp32: nothing in `{scope.name}` tells whether mixed"
+                " precision is on"
+            )
             self.context.plan.note(codes.PASS_STAYS_FP32, node, message)
 
     def _is_autocast(self, block: ast.With) -> bool:
@@ -434,7 +453,8 @@ class Regions:
             if "cuda.amp" in " ".join(self.context.flow.externals(calls[0].func))
             else None
         )
-        direct = any(item.context_expr is calls[0] for item in block.items)
+        is_always = len(self.context.flow.values(calls[0].func)) == 1
+        direct = is_always and any(item.context_expr is calls[0] for item in block.items)
         if not self._effects(block) & self.casts or (
             direct and (switch is None or isinstance(switch, ast.Constant))
         ):
@@ -442,22 +462,20 @@ class Regions:
             return True
         if direct and switch is not None:
             try:
-                ours = self.switches.at(block) or "True"
+                ours = self.switches.at(block)
             except Unreachable:
                 self._leave_in_fp32(block.body[0])
                 return True
-            self.context.edits.replace(
-                switch,
-                *(("(", switch, ")") if isinstance(switch, ast.IfExp) else (switch,)),
-                f" or {ours}",
-            )
+            theirs = ("(", switch, ")") if isinstance(switch, ast.IfExp) else (switch,)
+            self.context.edits.replace(switch, *((*theirs, f" or {ours}") if ours else ("True",)))
         elif switch is None and self._can_wrap(block):
             self._wrap([block])
         else:
             raise Obstacle(
                 codes.CONFLICTING_AUTOCAST,
                 block,
-                "this may be an autocast region of the project's own, around code that Apex also cast",
+                "this may be an autocast region of the project's own, around code that Apex"
+                " also cast",
             )
         self.coverage.regions.append(block)
         return True
@@ -480,7 +498,8 @@ class Regions:
                     raise Obstacle(
                         codes.FORWARD_NOT_FOUND,
                         call,
-                        "this forward pass cannot be put in a region; give it a statement of its own",
+                        "this forward pass cannot be put in a region; give it a statement of"
+                        " its own",
                     )
 
 

@@ -170,7 +170,7 @@ class Scaffolding:
                 for a in s.names
             )
             for other in self.project.search(bound_name(alias))
-            if module_of(alias) in self.project.imported_by(other)
+            if module_of(alias).path in self.project.imported_by(other.path)
         )
 
     def _flags(self, guards: list[ast.Try], frozen: list[Module]) -> list[ast.expr]:
@@ -237,7 +237,7 @@ class Scaffolding:
             for statement in other.imports
             if isinstance(statement, ast.ImportFrom)
             and any(a.name in (name, "*") for a in statement.names)
-            if (source := self.project.locate(other, statement.module or "", statement.level))
+            if (source := self.project.locate(other.path, statement.module or "", statement.level))
         )
 
     def _without(self, statement: ast.Import | ast.ImportFrom, aliases: list[ast.alias]) -> None:

@@ -56,7 +56,8 @@ class Schedule:
     every_step: list[Event] = field(default_factory=list)
     unknown_steps: list[ast.Call] = field(default_factory=list)
     """Steps of a wrapper that we cannot see into."""
-    hands_optimizer_on: bool = False
+    handed_on: list[Event] = field(default_factory=list)
+    """Those of them after which the optimizer goes to code that we cannot see."""
     marks: Marks = field(default_factory=dict)
     """The `unscale_` and `update` calls to add."""
 
@@ -147,10 +148,16 @@ class _Scheduler:
         """Scaling a backward pass that Apex left bare also scales the gradients of its inputs."""
         for node in scope_of(backward).module.attributes.get("grad", ()):
             later = scope_of(node) is scope_of(backward) and may_follow(node, backward)
-            if later and isinstance(node.ctx, ast.Load) and self.events.is_input(node.value):
-                if not re.search(r"sign\(|zero_\(| is (not )?None", unparse(statement_of(node))):
-                    message = "this input's gradient would come out scaled; use `torch.autograd.grad` for it"
-                    raise Obstacle(codes.GRADIENTS_READ_EARLY, node, message)
+            if (
+                later
+                and isinstance(node.ctx, ast.Load)
+                and self.events.is_input(node.value)
+                and not re.search(r"sign\(|zero_\(| is (not )?None", unparse(statement_of(node)))
+            ):
+                message = (
+                    "this input's gradient would come out scaled; use `torch.autograd.grad` for it"
+                )
+                raise Obstacle(codes.GRADIENTS_READ_EARLY, node, message)
 
     def _twin_slots(self, call: ast.Call) -> Slots:
         """The `else: loss.backward()` of a `scale_loss` serves the same optimizers."""
@@ -199,7 +206,7 @@ class _Scheduler:
             if not any(other.act is Act.STEP for other in later):
                 plan.stepless.append(event)
                 plan.discarded += [event] * any(other.act is Act.ZERO for other in later)
-                plan.hands_optimizer_on |= any(other.act is Act.MAYBE_READ for other in later)
+                plan.handed_on += [event] * any(map(self.events.hands_optimizer_on, later))
         plan.every_step = self._events(Act.STEP)
         steps = [event.node for event in self._events(Act.FOREIGN_STEP)]
         plan.unknown_steps = [
@@ -258,7 +265,8 @@ class _Scheduler:
                     codes.GRADIENTS_READ_EARLY,
                     event.node,
                     "inside `scale_loss` this saw only the newest backward pass's gradients, which"
-                    " GradScaler does not keep apart from accumulated ones; move it next to the step",
+                    " GradScaler does not keep apart from accumulated ones; move it next to"
+                    " the step",
                 )
 
     def _is_stepped(self, later: list[Event]) -> bool:
@@ -277,17 +285,22 @@ class _Scheduler:
                 later = self._after(step, slot, Act.BACKWARD)
                 in_a_loop = any(loops_around(site) for site in self._sites(step.node))
                 cleared = any(e.act in (Act.ZERO, Act.MAYBE_ZERO) for e in later)
-                if in_a_loop and not cleared and any(e.act is Act.BACKWARD for e in later):
-                    if not any(
+                if (
+                    in_a_loop
+                    and not cleared
+                    and any(e.act is Act.BACKWARD for e in later)
+                    and not any(
                         e.act in (Act.ZERO, Act.MAYBE_ZERO)
                         for e in self._after(step, slot, Act.STEP)
-                    ):
-                        raise Obstacle(
-                            codes.GRADIENT_ORDER,
-                            step.node,
-                            "the gradients are not cleared after this step, so unscaled ones would be"
-                            " added to scaled ones; call `zero_grad()`",
-                        )
+                    )
+                ):
+                    raise Obstacle(
+                        codes.GRADIENT_ORDER,
+                        step.node,
+                        "the gradients are not cleared after this step, so unscaled ones"
+                        " would be"
+                        " added to scaled ones; call `zero_grad()`",
+                    )
 
     def _sites(self, node: ast.AST) -> list[ast.AST]:
         found = [node]

@@ -36,7 +36,8 @@ def rewrite_loading(context: Context, call: ast.Call, home: Home | None) -> None
     lines = [
         f'if "loss_scaler0" in {state}:  # saved by Apex',
         f'\t{old} = {state}["loss_scaler0"]',
-        f'\t{state} = dict({scaler}.state_dict(), scale={old}["loss_scale"], _growth_tracker={old}["unskipped"])',
+        f"\t{state} = {scaler}.state_dict()",
+        f'\t{state}.update(scale={old}["loss_scale"], _growth_tracker={old}["unskipped"])',
         f"if {state}:  # empty if saved without mixed precision",
         f"\t{scaler}.load_state_dict({state})",
     ]

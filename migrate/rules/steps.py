@@ -31,12 +31,13 @@ def check_steps(context: Context, schedule: Schedule) -> None:
             raise Obstacle(
                 codes.UNSUPPORTED_STEP, mention, "`step` is passed on instead of being called"
             )
+        elif (
+            (call := call_of(mention))
+            and context.activity.covers(call)
+            and any(_is_closure(context, given, call) for given in arguments(call))
+        ):
+            raise Obstacle(codes.UNSUPPORTED_STEP, call, "GradScaler cannot step with a closure")
     for step in schedule.steps:
-        assert isinstance(step.node, ast.Call)
-        if any(_is_closure(context, given, step.node) for given in arguments(step.node)):
-            raise Obstacle(
-                codes.UNSUPPORTED_STEP, step.node, "GradScaler cannot step with a closure"
-            )
         statement = statement_of(step.node)
         if isinstance(statement, ast.Return) or blocks(statement):
             raise Obstacle(
@@ -82,11 +83,11 @@ def _is_lost(context: Context, call: ast.Call) -> bool:
 
 def _needs_no_step(context: Context, schedule: Schedule, event: Event) -> bool:
     """The gradients are cleared again, or the whole program is in sight and takes no step."""
+    if event in schedule.handed_on:
+        return False
     if event in schedule.discarded:
         return True
-    in_sight = (
-        real_scope(event.node) not in context.activity.roots and not schedule.hands_optimizer_on
-    )
+    in_sight = real_scope(event.node) not in context.activity.roots
     return in_sight and all(
         scope.outer is None or context.flow.calls.callers(scope) for scope in context.activity.after
     )
@@ -95,7 +96,8 @@ def _needs_no_step(context: Context, schedule: Schedule, event: Event) -> bool:
 def rewrite_steps(context: Context, schedule: Schedule, home: Home) -> None:
     for node in unique(step.node for step in schedule.steps):
         step = next(step for step in schedule.steps if step.node is node)
-        assert isinstance(node, ast.Call) and (optimizer := receiver(node))
+        optimizer = receiver(node)
+        assert isinstance(node, ast.Call) and optimizer
         scaler = home.at(node, schedule.scalers_of(step.slots)[0], optimizer)
         rest: list[Part] = []
         for given in (*node.args, *node.keywords):

@@ -197,9 +197,10 @@ class Switches:
             for name in scope.bindings:
                 bindings = reaching_at(name, node) if scope_of(node).lookup(name) is scope else []
                 # A global that the main block sets is missing when the file is imported.
-                if len(bindings) == 1 or (bindings and scope.outer):
-                    if not isinstance(bindings[0], Function | ast.ClassDef):
-                        yield name, tuple(x for binding in bindings for x in flow.bound(binding))
+                if (len(bindings) == 1 or (bindings and scope.outer)) and not isinstance(
+                    bindings[0], Function | ast.ClassDef
+                ):
+                    yield name, tuple(x for binding in bindings for x in flow.bound(binding))
             if scope.self_parameter and scope.owner_class:
                 for kind in flow.classes.lineage(scope.owner_class):
                     constructor = flow.classes.method(kind, "__init__")

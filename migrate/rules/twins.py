@@ -44,9 +44,13 @@ def model_behind(context: Context, call: ast.Call) -> ast.expr | None:
         receiver(c, "forward") or c.func for c in scope.calls if context.passes.is_model_call(c)
     ]
     for model in candidates:
-        if model is not None and dotted(model) and optimizers:
-            if all(context.setup.optimizers.holds_exactly(o, model) for o in optimizers):
-                return model
+        if (
+            model is not None
+            and dotted(model)
+            and optimizers
+            and all(context.setup.optimizers.holds_exactly(o, model) for o in optimizers)
+        ):
+            return model
     return None
 
 
@@ -70,9 +74,12 @@ def _without_apex(context: Context, node: ast.AST) -> list[ast.AST]:
         for call in context.events.scale_losses:
             if only_backward(call) is node:
                 return [argument(call, 0, "loss") or node]
-    if isinstance(node, ast.Call) and node in context.setup.calls(MASTER_PARAMS):
-        if (model := model_behind(context, node)) is not None:
-            return [ast.Call(ast.Attribute(model, "parameters"), [], [])]
+    if (
+        isinstance(node, ast.Call)
+        and node in context.setup.calls(MASTER_PARAMS)
+        and (model := model_behind(context, node)) is not None
+    ):
+        return [ast.Call(ast.Attribute(model, "parameters"), [], [])]
     plain = shallow_copy(node)
     for name, value in ast.iter_fields(node):
         if isinstance(value, ast.AST):

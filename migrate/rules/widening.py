@@ -3,6 +3,7 @@
 import ast
 import enum
 
+from .. import codes
 from ..analysis.bindings import reaching, uses_of
 from ..analysis.modules import Scope, scope_of, text_of
 from ..analysis.precision import Half, Precision
@@ -17,6 +18,7 @@ from ..analysis.syntax import (
     last_name,
     parent,
     receiver,
+    root_name,
     statement_of,
     unique,
 )
@@ -24,6 +26,7 @@ from ..analysis.tensors import Tensors, has_integer_name, is_torch_loss, operand
 from ..analysis.torch_ops import LOWERED, NEED_FP32
 from .bce import is_bce
 from .context import Context
+from .plan import Obstacle
 from .regions import Coverage
 
 _FORGETS_DTYPE = frozenset(
@@ -114,6 +117,10 @@ def widen_at_uses(
         (u for u in uses if u[0]), key=lambda u: (scope_of(u[0][0]).module.path, end(u[0][0]))
     ):
         known = anywhere if use is _Use.TO_CPU else outside
+        for spread in (o for o in operands if isinstance(o, ast.Starred) and known.may_be_half(o)):
+            raise Obstacle(
+                codes.FP32_ISLAND, spread, "these operands must be fp32 here; pass them one by one"
+            )
         operands = [
             o
             for o in operands
@@ -129,7 +136,9 @@ def widen_at_uses(
                 if known.is_surely_floating(o) and _is_tensor(context, known, o, coverage)
             ]
         for operand in halves:
-            if use is not _Use.TO_CPU or known.is_surely_floating(operand):
+            root = root_name(operand)
+            shown = root and any(map(known.tensors.is_used_as_floating, reaching(root)))
+            if use is not _Use.TO_CPU or shown or known.is_surely_floating(operand):
                 context.edits.call_method(operand, ".float()")
             elif is_pure(operand):
                 text = text_of(operand)
@@ -179,9 +188,8 @@ def _leaves_for_the_cpu(call: ast.Call, halves_weights: bool) -> bool:
         isinstance(following, ast.Attribute)
         and following.attr == "numpy"
         and (read := call_of(following))
-    ):
-        if last_name(parent(read) or read) in ("tolist", "argmax", "astype", "item", "shape"):
-            return False
+    ) and last_name(parent(read) or read) in ("tolist", "argmax", "astype", "item", "shape"):
+        return False
     return bool(moves) or (halves_weights and receiver(call, "numpy") is not None)
 
 
