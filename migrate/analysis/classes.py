@@ -21,7 +21,7 @@ class Classes:
 
     def lineage(self, node: ast.ClassDef) -> list[ast.ClassDef]:
         """The class and its bases inside the project, nearest first."""
-        return list(self.flow.solver.ask(self._lineage, node))
+        return list(self.flow.solver.ask(self._lineage, node)) or [node]
 
     def _lineage(self, node: ast.ClassDef) -> list[ast.ClassDef]:
         found = [node]
