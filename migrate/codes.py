@@ -50,7 +50,9 @@ AUTOCAST_HAZARD_FIXED = _code(
     """This code never mentioned Apex, but relied on it. CUDA autocast refuses
     `binary_cross_entropy`, so that call now runs in fp32. Autocast is off in the backward pass of
     a custom autograd Function, so one that multiplies matrices there now has `custom_fwd` and
-    `custom_bwd`.""",
+    `custom_bwd`. Autocast runs `einsum` in half precision, where a mask of -1e9 overflows, so the
+    constant is now limited to the dtype's range. An indexed write needs matching dtypes, so the
+    value is now cast.""",
 )
 
 # 1xx: what keeps a setup from becoming native.
@@ -164,6 +166,12 @@ CONFLICTING_AUTOCAST = _code(
     """The project has an autocast region of its own around this training code, and a second one
     would override it. Keep one of the two ways to mixed precision.""",
 )
+SHIM_REQUESTED = _code(
+    "AMP118",
+    "shim-requested",
+    """With `--strategy shim` only the imports change: the code keeps calling Apex's API, which
+    `ampmigrate.compat` provides on top of `torch.amp`.""",
+)
 
 # 2xx: differences that a reviewer should know.
 
@@ -232,13 +240,52 @@ SAVED_SCALE_DROPPED = _code(
     saved under a new key. Old checkpoints resume with the initial scale, which settles within a
     few skipped steps.""",
 )
+LEVEL_TYPO = _code(
+    "AMP211",
+    "level-typo",
+    """Opt levels start with the letter O. Apex raised an error for this value, so this path never
+    trained. It now means autocast, like every level but "O0".""",
+)
 
 # 3xx: the rest of Apex.
 
 OTHER_APEX = _code(
     "AMP301",
     "other-apex",
-    """This part of Apex was left as it is, so the file still needs Apex.""",
+    """This part of Apex was left as it is, so the file still needs Apex. Either neither torch nor
+    `ampmigrate.compat` has it, or `--strategy native` rules out the latter, or it belongs with a
+    setup that was left as it is.""",
+)
+REPLACED_BY_TORCH = _code(
+    "AMP302",
+    "replaced-by-torch",
+    """torch has the same thing, and the arguments were adjusted to keep Apex's behaviour:
+    DistributedDataParallel does not broadcast buffers, AdamW gets Apex's weight decay of 0, and
+    RMSNorm gets Apex's epsilon.""",
+)
+REPLACED_BY_COMPAT = _code(
+    "AMP303",
+    "replaced-by-compat",
+    """torch has nothing that behaves the same here, so this now comes from `ampmigrate.compat`.
+    Add ampmigrate to your dependencies.""",
+)
+SYNC_BN_PARAMETERS = _code(
+    "AMP304",
+    "sync-bn-parameters",
+    """Apex's `convert_syncbn_model` made new parameters, which an optimizer built earlier never
+    trained. torch keeps the old ones, so the batchnorm weights now do train.""",
+)
+INSTALLS_APEX = _code(
+    "AMP305",
+    "installs-apex",
+    """This line installs or requires Apex. ampmigrate only edits Python code: remove the line
+    once nothing imports Apex. The package called `apex` on PyPI is unrelated to NVIDIA's.""",
+)
+NOTEBOOK = _code(
+    "AMP306",
+    "notebook",
+    """This notebook imports Apex, and notebooks are not rewritten. Change the import to
+    `from ampmigrate.compat import amp`, or export the notebook as a script and rewrite that.""",
 )
 
 # 9xx: files and faults.

@@ -5,19 +5,19 @@ import gc
 from . import codes
 from .analysis.availability import Availability
 from .analysis.flow import Flow
-from .analysis.modules import Module, module_of
+from .analysis.modules import Module
 from .analysis.project import Project
-from .analysis.references import Reference, apex_modules, find_references
-from .analysis.setups import find_setups, is_cast
+from .analysis.references import apex_modules, find_references
+from .analysis.setups import find_setups
 from .edits.check import fault_in
 from .edits.imports import add_imports
 from .edits.render import render
 from .options import Options
 from .results import Change, Result
-from .rules.casts import Casts
-from .rules.fates import decide, unreadable_findings
-from .rules.plan import Plan, finding
-from .rules.scaffolding import Scaffolding, tested_by
+from .rules.fates import decide, spread_fallbacks, unreadable_findings
+from .rules.leftovers import find_leftovers
+from .rules.plan import Obstacle, finding
+from .rules.project import plan_project
 from .sources import Tree
 
 
@@ -34,13 +34,12 @@ def migrate(tree: Tree, options: Options) -> Result:
 
 def _checked(tree: Tree, options: Options) -> Result:
     run = _Run(Project(tree), options)
-    faults: dict[Module, str] = {}
     while True:
-        result = run.attempt(faults)
-        found = run.faults_in(result.changes)
-        if not found.keys() - faults.keys():
+        result = run.attempt()
+        faults = run.faults_in(result.changes)
+        if not faults:
             return result
-        faults = found | faults
+        run.retreat(faults)
 
 
 class _Run:
@@ -52,94 +51,65 @@ class _Run:
         self.references = find_references(self.flow, self.modules)
         self.availability = Availability(self.flow, self.modules)
         self.fates = decide(find_setups(self.flow, self.references), self.availability, options)
+        self.faults: dict[Module, str] = {}
+        """Files that failed the check with no native setup to blame. They stay as they are."""
 
-    def attempt(self, faults: dict[Module, str]) -> Result:
-        """The whole rewrite, less the files in which an earlier attempt failed its check."""
-        plan, result = Plan(), Result()
-        kept: list[Reference] = []
-        frozen = list(faults)
-        for fate in self.fates:
-            fate.blame(faults)
-        for fate in self.fates:
-            setup = fate.setup
-            if fate.obstacle:
-                kept += fate.references(self.references)
-                frozen += setup.modules
-            else:
-                plan.include(fate.plan)
-            if any(self._is_target(module) for module in setup.modules):
-                result.findings += fate.findings()
-                if setup.initializes:
-                    result.setups.append(fate.result())
-        casts = Casts(self.flow, [fate.setup for fate in self.fates], self.options)
-        blocked = [fate.setup for fate in self.fates if fate.obstacle and fate.setup.initializes]
-        reached = self.project.import_closure([m for s in blocked for m in s.modules])
-        for reference in self.references:
-            module = module_of(reference.node)
-            if (
-                is_cast(reference)
-                and self._is_target(module)
-                and module not in frozen
-                and module.path not in reached
-            ):
-                casts.rewrite(reference)
-            elif is_cast(reference) or not (reference.is_amp or self._only_tested(reference)):
-                kept.append(reference)
-                if self._is_target(module):
-                    message = (
-                        f"`{reference.name}` was left as it is"
-                        + " until the setup that uses it is migrated" * reference.is_amp
-                    )
-                    result.findings.append(
-                        finding(codes.OTHER_APEX, "manual", reference.node, message)
-                    )
-        plan.include(casts.plan)
-        Scaffolding(self.flow, self.availability, plan, self.options).remove(
-            self.modules, self.references, kept, frozen
+    def attempt(self) -> Result:
+        plan = plan_project(
+            self.flow,
+            self.modules,
+            self.references,
+            self.availability,
+            self.fates,
+            list(self.faults),
+            self.options,
         )
         add_imports(plan.edits)
-        for module, edits in plan.edits.files.items():
-            if module not in faults and (text := render(module, edits)) != module.source.text:
-                result.changes.append(Change(module.source, text))
-        result.findings += [f for f in plan.findings if self.project.tree.is_target(f.path)]
-        result.findings += unreadable_findings(self.project)
-        result.findings += [
-            finding(
-                codes.INTERNAL_ERROR,
-                "manual",
-                m.tree.body[0],
-                f"{fault}; this is a bug in ampmigrate",
-            )
-            for m, fault in faults.items()
+        texts = {
+            m: render(m, edits) for m, edits in plan.edits.files.items() if m not in self.faults
+        }
+        changes = [Change(m.source, text) for m, text in texts.items() if text != m.source.text]
+        is_target = self.project.tree.is_target
+        fates = [f for f in self.fates if any(is_target(m.path) for m in f.setup.modules)]
+        findings = [f for f in plan.findings if is_target(f.path)] + [
+            fate.finding() for fate in fates
         ]
-        result.changes.sort(key=lambda change: change.source.path)
-        result.findings = sorted(set(result.findings))
-        result.setups.sort()
-        return result
-
-    def _is_target(self, module: Module) -> bool:
-        return self.project.tree.is_target(module.path)
-
-    def _only_tested(self, reference: Reference) -> bool:
-        return (
-            reference.name == "apex"
-            and tested_by(reference.node) is not None
-            and self.availability.truth(reference.node) is not None
+        findings += unreadable_findings(self.project) + find_leftovers(self.project)
+        findings += [
+            finding(codes.INTERNAL_ERROR, "manual", m.tree.body[0], fault)
+            for m, fault in self.faults.items()
+        ]
+        return Result(
+            changes=sorted(changes, key=lambda change: change.source.path),
+            setups=sorted(fate.result() for fate in fates if fate.setup.initializes),
+            findings=sorted(set(findings)),
         )
 
     def faults_in(self, changes: list[Change]) -> dict[Module, str]:
-        modules = {
-            change.source.path: self.project.parsed[change.source.path] for change in changes
-        }
+        texts = {self.project.parsed[change.source.path]: change.text for change in changes}
         faults = {
-            modules[c.source.path]: fault
-            for c in changes
-            if (fault := fault_in(modules[c.source.path], c.text))
+            module: fault for module, text in texts.items() if (fault := fault_in(module, text))
         }
         if faults or not changes:
             return faults
-        tree = self.project.tree.with_texts({change.source.path: change.text for change in changes})
-        # Unchanged files are parsed again too: their nodes carry this run's answers.
-        again = _Run(Project(tree), self.options).attempt({})
-        left = [self.project.module(change.source.path) for change in again.changes]
-        return {module: "a second run would change this file again" for module in left if module}
+        tree = self.project.tree.with_texts({module.path: text for module, text in texts.items()})
+        again = {
+            change.source.path for change in _Run(Project(tree), self.options).attempt().changes
+        }
+        unstable = [module for module in texts if module.path in again] or (
+            list(texts) if again else []
+        )
+        return dict.fromkeys(unstable, "a second run would change the result again")
+
+    def retreat(self, faults: dict[Module, str]) -> None:
+        """First to the shim; a file that fails even so is left alone."""
+        natives = [fate for fate in self.fates if fate.outcome == "native"]
+        for module, fault in faults.items():
+            message = f"{fault}; this is a bug in ampmigrate"
+            to_blame = [fate for fate in natives if fate.touches(module)]
+            if not to_blame:
+                self.faults[module] = message
+            for fate in to_blame or [fate for fate in self.fates if fate.touches(module)]:
+                obstacle = Obstacle(codes.INTERNAL_ERROR, fate.setup.anchor, message)
+                fate.fall_back(obstacle, self.options, shim=bool(to_blame))
+        spread_fallbacks(self.fates, self.options)

@@ -12,12 +12,8 @@ from tests.support.running import run_program
 
 ORACLE = FIXTURES / "oracle"
 MAY_IMPORT_COMPAT = {"half_and_promote", "float_function_twice"}
-MANUAL = {"microbatch_value_clip"}
-RECORDS = [
-    record
-    for record in sorted(ORACLE.glob("programs/*/expected*.json"))
-    if record.parent.name not in MANUAL
-]
+ON_THE_SHIM = {"microbatch_value_clip"}
+RECORDS = sorted(ORACLE.glob("programs/*/expected*.json"))
 
 compare = runpy.run_path(str(ORACLE / "compare.py"))["compare"]
 
@@ -28,17 +24,19 @@ def copy_program(name, tmp_path):
     return folder
 
 
+@pytest.mark.parametrize("strategy", ["auto", "shim"])
 @pytest.mark.parametrize("record", RECORDS, ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_trains_as_under_apex(record, tmp_path):
+def test_trains_as_under_apex(record, strategy, tmp_path):
     folder = copy_program(record.parent.name, tmp_path)
+    outcome = "shim" if strategy == "shim" or folder.name in ON_THE_SHIM else "native"
 
-    report = rewrite("--device=cpu", folder)
+    report = rewrite("--device=cpu", f"--strategy={strategy}", folder)
 
-    assert {setup["outcome"] for setup in report["setups"]} == {"native"}, report["findings"]
+    assert {setup["outcome"] for setup in report["setups"]} == {outcome}, report["findings"]
     assert [each for each in report["findings"] if each["outcome"] == "manual"] == []
     imported = set().union(*(imported_packages(path.read_bytes()) for path in folder.glob("*.py")))
     assert "apex" not in imported
-    assert "ampmigrate" not in imported or folder.name in MAY_IMPORT_COMPAT
+    assert "ampmigrate" not in imported or outcome == "shim" or folder.name in MAY_IMPORT_COMPAT
     assert rewrite("--device=cpu", folder)["changed"] == []
 
     expected = json.loads(record.read_text())
@@ -46,12 +44,12 @@ def test_trains_as_under_apex(record, tmp_path):
     assert compare(expected, json.loads(output.splitlines()[-1])) == []
 
 
-@pytest.mark.parametrize("name", sorted(MANUAL))
-def test_program_with_no_native_form_is_left_alone(name, tmp_path):
+@pytest.mark.parametrize("name", sorted(ON_THE_SHIM | MAY_IMPORT_COMPAT))
+def test_strategy_native_leaves_alone_what_needs_compat(name, tmp_path):
     folder = copy_program(name, tmp_path)
     before = snapshot(folder)
 
-    report = rewrite("--device=cpu", folder)
+    report = rewrite("--device=cpu", "--strategy=native", folder)
 
     assert [setup["outcome"] for setup in report["setups"]] == ["manual"]
     assert snapshot(folder) == before

@@ -33,7 +33,7 @@ class Availability:
             n.id: n for n in find(ast.Name, guard) if isinstance(n.ctx, ast.Store)
         }.values():
             home = scope_of(name).lookup(name.id)
-            bindings = home.bindings[name.id] if home else []
+            bindings = home.bindings.get(name.id, []) if home else []
             constants = [assigned_value(binding) for binding in bindings]
             live = [b for b in bindings if not any(within(b, h) for h in guard.handlers)]
             if not live or not all(isinstance(constant(c), bool) for c in constants):
@@ -50,7 +50,8 @@ class Availability:
         if isinstance(test, ast.Compare) and len(test.ops) == 1:
             operator, right = test.ops[0], constant(test.comparators[0])
             positive = isinstance(operator, ast.Is | ast.Eq | ast.In)
-            if is_probe(test):
+            container = test.comparators[0]
+            if is_probe(test) or (last_name(container) == "__dict__" and self._is_apex(container)):
                 return positive
             left = self.truth(test.left)
             if left is not None and (right is None or isinstance(right, bool)):

@@ -85,7 +85,7 @@ class CallGraph:
         if function not in self._callers:
             found = list(self.sites(function))
             if function.owner_class and function.name not in _COMMON_METHODS:
-                modules = self._may_mention(function.name, function)
+                modules = filter(_is_product, self._may_mention(function.name, function))
                 calls = filter(
                     None, (call_of(n) for m in modules for n in m.mentions(function.name))
                 )
@@ -196,7 +196,7 @@ class CallGraph:
         identifiers = self._spellings(function)
         known = len(identifiers)
         for identifier in identifiers:
-            for module in self._may_mention(identifier, function):
+            for module in filter(_is_product, self._may_mention(identifier, function)):
                 sites = self.flow.solver.ask(self._sites_by_name, module, identifier)
                 yield from (site for site in sites if site.callee is function)
                 found = list(module.renamed.get(identifier, ()))
@@ -282,6 +282,12 @@ class CallGraph:
         if isinstance(above, ast.Dict | ast.List | ast.Tuple | ast.IfExp | ast.BoolOp):
             return self.carriers(above)
         return []
+
+
+def _is_product(module: Module) -> bool:
+    """Unit tests call things in every order, which says nothing about how training runs."""
+    is_test = "unittest" in module.names or "pytest" in module.names
+    return not is_test or (module.mentions_apex and "amp" in module.scope.bindings)
 
 
 def _trains(function: Scope) -> bool:

@@ -1,6 +1,7 @@
 """One call of `amp.initialize`, or of the old `amp.init`, taken apart."""
 
 import ast
+import re
 from dataclasses import dataclass, field
 
 from . import values as v
@@ -44,6 +45,8 @@ class Initialize:
     """The levels that it can run at."""
     usual_levels: frozenset[str] = frozenset({"O1"})
     """Those that the code or its defaults choose; empty if only the user's configuration says."""
+
+    misspelled_levels: frozenset[str] = frozenset()
 
     @property
     def scope(self) -> Scope:
@@ -98,7 +101,11 @@ def read_initialize(flow: Flow, call: ast.Call, old_api: bool) -> Initialize:
     }
     found = Initialize(call, options)
     if "opt_level" in options:
-        found.levels, found.usual_levels = _levels(flow, sources.get("opt_level"))
+        found.levels, usual = _levels(flow, sources.get("opt_level"))
+        found.usual_levels = usual & frozenset(LEVELS)
+        found.misspelled_levels = frozenset(
+            text for text in usual if re.fullmatch("[0o][0-3]", text)
+        )
     return found
 
 
@@ -110,7 +117,7 @@ def _levels(flow: Flow, level: ast.expr | None) -> tuple[frozenset[str], frozens
     usual = frozenset(
         text for text in literals or settings.defaults(level) if isinstance(text, str)
     )
-    return usual if literals and usual else frozenset(LEVELS), usual & frozenset(LEVELS)
+    return usual if literals and usual else frozenset(LEVELS), usual
 
 
 def _read_spread(

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
+from . import values as v
 from .activity import Activity
 from .apex_names import INITIALIZE, MASTER_PARAMS, SCALE_LOSS
 from .flow import Flow
 from .initialize import Initialize, listed, read_initialize
-from .modules import Module, module_of, place, scope_of
+from .modules import Module, Scope, module_of, place, scope_of
 from .optimizers import Optimizer, Optimizers
 from .project import shared_folders
 from .references import Reference
@@ -138,7 +139,7 @@ def _owners(
     training = [i for i in activities if i.optimizers] or list(activities)
     scope = scope_of(use.node)
     owners = [i for i in training if scope in activities[i]]
-    if not owners and guess:
+    if not owners and guess and not _is_unused(optimizers.flow, scope):
         project = optimizers.flow.project
         owners = [i for i in training if i.scope.module is scope.module]
         owners = owners or [i for i in activities if i.scope.module is scope.module]
@@ -157,6 +158,21 @@ def _owners(
             for optimizer in [] if found else namesakes or candidates:
                 optimizers.adopt(expression, optimizer)
     return owners
+
+
+def _is_unused(flow: Flow, scope: Scope) -> bool:
+    """In a class that nothing in the project names, inherits from or registers."""
+    kind = scope.owner_class
+    if kind is None or kind.decorator_list or (kind.bases and flow.classes.lineage(kind)[1:]):
+        return False
+    if "initialize" in scope.module.attributes:
+        return False
+    modules = flow.project.search(kind.name)
+    renamed = any(kind.name in module.renamed for module in modules)
+    named = any(
+        v.Class(kind) in flow.values(mention) for mention in flow.project.mentions(kind.name)
+    )
+    return not (renamed or named)
 
 
 def clusters(items: Iterable[_Item], linked: Callable[[_Item, _Item], bool]) -> list[list[_Item]]:

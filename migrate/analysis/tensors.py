@@ -6,8 +6,18 @@ import re
 from .bindings import assigned_value, reaching, source_of, uses_of
 from .modules import Scope
 from .passes import Kind, Passes
-from .syntax import Comprehension, arguments, call_of, constant, last_name, parent, receiver
-from .torch_ops import FLOATING, LOSSES, NOT_HALF, RANKING, RETURNS_TUPLE, SHAPING
+from .syntax import (
+    Comprehension,
+    arguments,
+    call_of,
+    constant,
+    last_name,
+    parent,
+    receiver,
+    statement_of,
+    targets_in,
+)
+from .torch_ops import FLOATING, LOSSES, LOWERED, NOT_HALF, RANKING, RETURNS_TUPLE, SHAPING
 
 _INTEGER_NAME = re.compile(
     r"(^|_)(ids?|idxs?|inds?|ind(ex|ices)|lens?|lengths?|sizes?|labels?|tokens?|tags?|counts?"
@@ -94,7 +104,7 @@ class Tensors:
 
     def is_used_as_floating(self, node: ast.AST, depth: int = 0) -> bool:
         """Judged by what is done with an expression, or with the name that a binding makes."""
-        if depth > 6:
+        if depth > 10:
             return False
         if isinstance(node, ast.arg) or isinstance(getattr(node, "ctx", None), ast.Store):
             return any(self.is_used_as_floating(use, depth + 1) for use in uses_of(node))
@@ -125,8 +135,13 @@ class Tensors:
                 )
                 for site in sites
             )
+        if last_name(call.func) in LOWERED and self.passes.is_torch_op(call):
+            return True
         if arguments(call)[:1] != [node]:
             return False
+        if last_name(call.func) in ("chunk", "split") and self.flow.externals(call.func):
+            pieces = targets_in(statement_of(call))
+            return any(self.is_used_as_floating(piece, depth + 1) for piece in pieces)
         if self.passes.kind(call) is Kind.CRITERION:
             return is_torch_loss(self.passes, call)
         is_function = bool(self.flow.externals(call.func)) and self.passes.is_torch_op(call)

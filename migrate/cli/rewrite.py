@@ -8,7 +8,7 @@ from typing import get_args
 
 import click
 
-from ..options import Device, Dtype, Options
+from ..options import Device, Dtype, Options, Strategy
 
 
 @click.command()
@@ -45,6 +45,14 @@ from ..options import Device, Dtype, Options
     show_default=True,
     help="The type that autocast computes in.",
 )
+@click.option(
+    "--strategy",
+    type=click.Choice(get_args(Strategy)),
+    default=Options.strategy,
+    show_default=True,
+    help="auto falls back to ampmigrate.compat where torch alone will not do; native leaves such"
+    " code as it is; shim only changes the imports.",
+)
 def rewrite(
     paths: tuple[Path, ...],
     diff: bool,
@@ -52,6 +60,7 @@ def rewrite(
     report_format: str,
     device: Device,
     dtype: Dtype,
+    strategy: Strategy,
 ) -> None:
     """Rewrite apex.amp code to torch.amp, in place.
 
@@ -66,5 +75,5 @@ def rewrite(
     """
     from .rewriting import run_rewrite
 
-    options = Options(device=device, dtype=dtype)
+    options = Options(device=device, dtype=dtype, strategy=strategy)
     sys.exit(run_rewrite(paths, options, diff=diff, check=check, report_format=report_format))

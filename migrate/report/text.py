@@ -16,7 +16,7 @@ from ..sources import SourceFile, UnreadableSource
 from .display import display_path, neutralise
 
 _COLOURS = {"native": "green", "shim": "yellow", "manual": "red", "note": "cyan"}
-_COMPAT_IMPORT = re.compile(r"(?:from|import) +ampmigrate\.compat\b")
+_COMPAT_IMPORT = re.compile(r"(?:from|import) +ampmigrate(?:\.compat| +import +compat)\b")
 # Not str.splitlines, which also breaks at form feeds and so counts lines unlike Python.
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _EXCERPT_WIDTH = 160

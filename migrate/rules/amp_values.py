@@ -20,7 +20,7 @@ from ..analysis.syntax import (
 from .context import Context
 from .homes import Home
 from .plan import Obstacle
-from .scaffolding import tested_by
+from .scaffolding import is_question, tested_by
 from .state import STATE_DICT
 
 
@@ -47,7 +47,7 @@ def generic_loader(context: Context, use: Reference) -> ast.keyword | None:
 
 def rewrite_amp_value(context: Context, use: Reference, home: Home | None) -> None:
     node, above = use.node, parent(use.node)
-    if context.availability.truth(node) is not None and tested_by(node) is not None:
+    if is_question(node, context.availability):
         return
     if (keyword := generic_loader(context, use)) and home:
         _save_under_new_key(context, keyword, home)

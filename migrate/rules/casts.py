@@ -45,6 +45,7 @@ class Casts:
     def __init__(self, flow: Flow, setups: list[Setup], options: Options) -> None:
         self.flow = flow
         self.initializes = [i for setup in setups for i in setup.initializes]
+        self.setups = setups
         self.options = options
         self.plan = Plan()
         self.edits = self.plan.edits
@@ -65,13 +66,18 @@ class Casts:
         ):
             self._from_compat(use, name)
 
+    def needs_compat(self, use: Reference) -> bool:
+        trial = Casts(self.flow, self.setups, self.options)
+        trial.rewrite(use)
+        return any(finding.outcome == "shim" for finding in trial.plan.findings)
+
     def _native(self, use: Reference, message: str) -> None:
         self.plan.report(codes.CAST_MIGRATED, "native", use.node, message)
 
     def _from_compat(self, use: Reference, name: str) -> None:
         scope = scope_of(use.node)
         home = scope.lookup(name)
-        bindings = home.bindings[name] if home else []
+        bindings = home.bindings.get(name, []) if home else []
         is_taken = any(
             not getattr(x, "name", "").startswith("apex.")
             for b in bindings

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 
 from .. import codes
@@ -18,44 +19,54 @@ from .plan import Obstacle, Plan, finding
 _USES_AMP = re.compile(rb"\bapex\b|\bamp\.(scale_loss|initialize|master_params)")
 
 
+# The shim would have to change the same files, or could not see all of the setup either.
+class _NeedsAnotherFile(Obstacle):
+    pass
+
+
 @dataclass
 class Fate:
     setup: Setup
+    outcome: Outcome = "native"
     plan: Plan = field(default_factory=Plan)
     obstacle: Obstacle | None = None
-
-    @property
-    def outcome(self) -> Outcome:
-        return "manual" if self.obstacle else "native"
 
     def result(self) -> SetupResult:
         anchor = self.setup.anchor
         return SetupResult(module_of(anchor).path, getattr(anchor, "lineno", 1), self.outcome)
 
-    def findings(self) -> list[Finding]:
-        if self.obstacle:
-            node, project = self.obstacle.node, self.setup.flow.project
-            where = (
-                f"the setup at {project.describe(self.setup.anchor, node)}"
-                if node is not self.setup.anchor
-                else "this setup"
-            )
-            message = f"{self.obstacle.message} ({where} was left as it is)"
-            return [finding(self.obstacle.code, self.outcome, node, message)]
-        return [
-            finding(codes.SETUP_MIGRATED, "native", self.setup.anchor, "rewritten to `torch.amp`")
-        ]
+    def finding(self) -> Finding:
+        anchor, obstacle = self.setup.anchor, self.obstacle
+        if obstacle is None:
+            return finding(codes.SETUP_MIGRATED, "native", anchor, "rewritten to `torch.amp`")
+        project = self.setup.flow.project
+        # A finding belongs in a file that the user asked about.
+        node = obstacle.node if project.tree.is_target(module_of(obstacle.node).path) else anchor
+        subject = (
+            "this setup" if node is anchor else f"the setup at {project.describe(anchor, node)}"
+        )
+        verdict = (
+            "now runs on `ampmigrate.compat`" if self.outcome == "shim" else "was left as it is"
+        )
+        where = "" if node is obstacle.node else f"{project.describe(obstacle.node)}: "
+        return finding(
+            obstacle.code, self.outcome, node, f"{where}{obstacle.message} ({subject} {verdict})"
+        )
 
     def references(self, everything: list[Reference]) -> list[Reference]:
         calls = [initialize.call for initialize in self.setup.initializes]
         return self.setup.uses + [reference for reference in everything if reference.call in calls]
 
-    def blame(self, faults: dict[Module, str]) -> None:
-        for module in faults:
-            if not self.obstacle and (
-                module in self.plan.edits.files or module in self.setup.modules
-            ):
-                self.obstacle = Obstacle(codes.INTERNAL_ERROR, self.setup.anchor, faults[module])
+    def fall_back(self, obstacle: Obstacle, options: Options, shim: bool = True) -> None:
+        tree = self.setup.flow.project.tree
+        editable = all(tree.is_target(module.path) for module in self.setup.modules)
+        possible = shim and editable and not isinstance(obstacle, _NeedsAnotherFile)
+        self.outcome = "shim" if possible and options.strategy != "native" else "manual"
+        self.obstacle = obstacle
+
+    def touches(self, module: Module) -> bool:
+        edited = self.outcome == "native" and module in self.plan.edits.files
+        return edited or module in self.setup.modules
 
     def region_scopes(self) -> set[Scope]:
         return set(map(scope_of, self.plan.regions))
@@ -63,39 +74,52 @@ class Fate:
 
 def decide(setups: list[Setup], availability: Availability, options: Options) -> list[Fate]:
     fates = [_fate(setup, availability, options) for setup in setups]
-    while clash := next(
-        ((a, b) for a in fates for b in fates if a is not b and _clash(a, b)), None
-    ):
+    while clash := next(((a, b) for a, b in combinations(fates, 2) if _clash(a, b)), None):
         merged = _fate(clash[0].setup.merged(clash[1].setup), availability, options)
         fates = [merged if fate is clash[0] else fate for fate in fates if fate is not clash[1]]
-    spreading = [fate for fate in fates if fate.obstacle]
-    for blocked in spreading:
-        for fate in fates:
-            if not fate.obstacle and _depends_on(fate, blocked):
-                where = fate.setup.flow.project.describe(blocked.setup.anchor, fate.setup.anchor)
-                message = (
-                    f"it shares code or a process with the setup at {where}, which is not native"
-                )
-                fate.obstacle = Obstacle(codes.SHARES_CODE, fate.setup.anchor, message)
-                spreading.append(fate)
+    spread_fallbacks(fates, options)
     return fates
 
 
+def spread_fallbacks(fates: list[Fate], options: Options) -> None:
+    """Setups that share a file or a function go the same way."""
+    spreading = [fate for fate in fates if fate.outcome != "native"]
+    for blocked in spreading:
+        for fate in fates:
+            is_better_off = fate.outcome not in (blocked.outcome, "manual")
+            if is_better_off and _depends_on(fate, blocked):
+                where = fate.setup.flow.project.describe(blocked.setup.anchor, fate.setup.anchor)
+                message = f"it shares code with the setup at {where}, which is not native"
+                obstacle = Obstacle(codes.SHARES_CODE, fate.setup.anchor, message)
+                fate.fall_back(obstacle, options, shim=blocked.outcome == "shim")
+                spreading.append(fate)
+
+
 def _fate(setup: Setup, availability: Availability, options: Options) -> Fate:
+    fate = Fate(setup)
     try:
+        _check_files(setup, setup.modules)
+        if options.strategy == "shim":
+            raise Obstacle(codes.SHIM_REQUESTED, setup.anchor, "`--strategy shim` was given")
         plan = plan_native(setup, availability, options)
-        _check_files(setup, plan)
+        _check_files(setup, list(plan.edits.files))
+        fate.plan = plan
     except Obstacle as obstacle:
-        return Fate(setup, obstacle=obstacle)
-    return Fate(setup, plan)
+        fate.fall_back(obstacle, options)
+    except RecursionError:
+        fate.fall_back(
+            Obstacle(codes.INTERNAL_ERROR, setup.anchor, "the code is nested too deeply to follow"),
+            options,
+        )
+    return fate
 
 
-def _check_files(setup: Setup, plan: Plan) -> None:
+def _check_files(setup: Setup, modules: list[Module]) -> None:
     project = setup.flow.project
-    outside = [m.path for m, file in plan.edits.files.items() if not project.tree.is_target(m.path)]
+    outside = [m.path for m in modules if not project.tree.is_target(m.path)]
     if outside:
         names = ", ".join(sorted(map(project.relative, outside)))
-        raise Obstacle(
+        raise _NeedsAnotherFile(
             codes.OUTSIDE_PATHS,
             setup.anchor,
             f"it also needs a change in {names}, outside the given paths",
@@ -103,7 +127,8 @@ def _check_files(setup: Setup, plan: Plan) -> None:
     for path in project.files_with("step") + project.files_with("amp"):
         if path in project.unparsed and _may_belong(setup, path):
             message = f"a part of it may be in {project.relative(path)}, which cannot be parsed"
-            raise Obstacle(codes.DEPENDS_ON_UNREADABLE, setup.anchor, message)
+            kind = _NeedsAnotherFile if _USES_AMP.search(project.tree.raw(path)) else Obstacle
+            raise kind(codes.DEPENDS_ON_UNREADABLE, setup.anchor, message)
 
 
 def _may_belong(setup: Setup, path: Path) -> bool:
@@ -135,7 +160,8 @@ def _clash(first: Fate, second: Fate) -> bool:
 
 
 def _depends_on(fate: Fate, blocked: Fate) -> bool:
-    if set(fate.setup.modules) & set(blocked.setup.modules):
+    runs = blocked.setup.initializes or blocked.outcome == "manual"
+    if runs and set(fate.setup.modules) & set(blocked.setup.modules):
         return True
     return bool(blocked.setup.initializes) and any(
         scope in blocked.setup.activity for scope in fate.region_scopes()

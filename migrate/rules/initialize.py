@@ -75,6 +75,12 @@ def _report(context: Context, initialize: Initialize) -> None:
             f"{subject} the weights in half precision, and they now stay in fp32: check speed"
             " and memory",
         )
+    for typo in sorted(initialize.misspelled_levels):
+        context.plan.note(
+            codes.LEVEL_TYPO,
+            call,
+            f'Apex rejected the level "{typo}": levels start with the letter O',
+        )
     if limits := [
         name for name in ("min_loss_scale", "max_loss_scale") if name in initialize.options
     ]:

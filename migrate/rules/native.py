@@ -6,12 +6,12 @@ from .. import codes
 from ..analysis.apex_names import MASTER_PARAMS, SCALE_LOSS
 from ..analysis.availability import Availability
 from ..analysis.bindings import uses_of
-from ..analysis.modules import Module
+from ..analysis.modules import Module, scope_of
 from ..analysis.passes import Effect
 from ..analysis.precision import Precision
 from ..analysis.setups import Setup
 from ..analysis.slices import Slice
-from ..analysis.syntax import arguments, find, last_name, receiver, unique
+from ..analysis.syntax import arguments, find, last_name, parent, receiver, unique
 from ..analysis.torch_ops import LOWERED
 from ..options import Options
 from . import state
@@ -21,9 +21,11 @@ from .context import Context
 from .custom_functions import restore_casts_in_backward
 from .homes import Home, Need, choose_home
 from .initialize import Creation, check_initialize
+from .mixed_dtypes import fix_mixed_dtypes
 from .plan import Obstacle, Plan
 from .readers import rewrite_early_readers, rewrite_master_params
 from .regions import Regions, loss_slices
+from .scaffolding import is_question
 from .scale_loss import check_scale_loss, rewrite_backwards
 from .schedule import Schedule, make_schedule
 from .steps import check_steps, rewrite_steps
@@ -58,13 +60,19 @@ def plan_native(setup: Setup, availability: Availability, options: Options) -> P
 
 def _check(context: Context) -> None:
     for use in context.setup.uses:
-        if use.name in _CALLED and use.call is None:
+        if (
+            use.name in _CALLED
+            and use.call is None
+            and not is_question(use.node, context.availability)
+        ):
             raise Obstacle(
                 codes.AMP_AS_VALUE,
                 use.node,
                 f"`{last_name(use.node)}` is passed on instead of being called",
             )
-        if use.name not in (*_CALLED, state.LOSS_SCALERS, "apex.amp"):
+        if use.name not in (*_CALLED, state.LOSS_SCALERS, "apex.amp") and not is_question(
+            use.node, context.availability
+        ):
             raise Obstacle(
                 codes.PRIVATE_API,
                 use.node,
@@ -90,7 +98,15 @@ def _check(context: Context) -> None:
     for module in context.project.search("_amp_stash"):
         for node in ast.walk(module.tree):
             named = "_amp_stash" in (getattr(node, "attr", None), getattr(node, "value", None))
-            if named and context.events.everything and context.activity.covers(node):
+            test = parent(parent(node) or node)
+            if (
+                named
+                and isinstance(test, ast.If)
+                and not test.orelse
+                and all(isinstance(s, ast.Pass) for s in test.body)
+            ):
+                context.edits.remove(test)
+            elif named and context.events.everything and context.activity.covers(node):
                 raise Obstacle(
                     codes.PRIVATE_API,
                     node,
@@ -164,7 +180,10 @@ def _forward_passes(context: Context, schedule: Schedule | None, home: Home | No
     widens = protects_fp32 or any("cast_model_outputs" in i.options for i in initializes)
     outputs = model_outputs(context) if widens else []
     precision = Precision(context.passes, context.options.device == "cuda", frozenset(outputs))
-    coverage = Regions(context, Switches(context, home), precision, slices, protects_fp32).place()
+    training = {scope_of(s) for sliced in slices.values() for s in sliced.statements}
+    coverage = Regions(
+        context, Switches(context, home, training), precision, slices, protects_fp32
+    ).place()
     widen_outputs(context, outputs)
     widen_at_uses(context, precision, coverage, widens)
     if (
@@ -177,6 +196,7 @@ def _forward_passes(context: Context, schedule: Schedule | None, home: Home | No
         modules = _network_modules(context)
         run_bce_in_fp32(context, modules, coverage.is_outside)
         restore_casts_in_backward(context, modules)
+        fix_mixed_dtypes(context)
 
 
 def _no_pass_found(context: Context) -> None:

@@ -30,7 +30,8 @@ class Unreachable(Exception):
 
 
 class Switches:
-    def __init__(self, context: Context, home: Home | None) -> None:
+    def __init__(self, context: Context, home: Home | None, training: set[Scope]) -> None:
+        self.training = training
         self.context = context
         self.home = home
         self._parameters: dict[Scope, str] = {}
@@ -47,7 +48,7 @@ class Switches:
             return str(flag)
         if self._can_receive(real_scope(node), frozenset()):
             return self._receive(real_scope(node))
-        if self.home and not self._inference_only(node) and self.home.reaches(node):
+        if self.home and self.home.reaches(node) and self._may_use_scaler(node):
             return f"{self.home.nearby(node)}.is_enabled()"
         raise Unreachable
 
@@ -56,12 +57,16 @@ class Switches:
         return self._flag(node) is not ... or self._has_scaler(node)
 
     def is_reachable(self, node: ast.AST) -> bool:
-        has_optimizer = self.home and not self._inference_only(node) and self.home.reaches(node)
+        has_optimizer = self.home and self.home.reaches(node) and self._may_use_scaler(node)
         return (
             self.is_at_hand(node)
             or self._can_receive(real_scope(node), frozenset())
             or bool(has_optimizer)
         )
+
+    def _may_use_scaler(self, node: ast.AST) -> bool:
+        """As a last resort also in code that inference shares, if it computes the loss."""
+        return not self._inference_only(node) or real_scope(node) in self.training
 
     def _has_scaler(self, node: ast.AST) -> bool:
         return bool(self.home and self.home.at_hand(node) and not self._inference_only(node))
@@ -176,7 +181,10 @@ class Switches:
             return ast.Attribute(owner, path.attr, ast.Load())
         candidates = sorted(self._visible(node), key=lambda pair: pair[0] != dotted(path))
         for spelled, held in candidates:
-            if wanted.intersection(held) and self._holds_nothing_else(held, values):
+            is_it = wanted.intersection(held) or any(
+                self.context.flow.classes.may_share_instance(x, held) for x in wanted
+            )
+            if is_it and self._holds_nothing_else(held, values):
                 return ast.parse(spelled, mode="eval").body
         value = sole_value(path)
         return (

@@ -1,0 +1,101 @@
+"""Puts the setups' plans together with the edits that belong to no single setup."""
+
+from .. import codes
+from ..analysis.availability import Availability
+from ..analysis.flow import Flow
+from ..analysis.modules import Module, module_of
+from ..analysis.references import Reference
+from ..analysis.setups import is_cast
+from ..options import Options
+from .casts import Casts
+from .fates import Fate, spread_fallbacks
+from .imports import Destinations, Imports
+from .other_apex import OtherApex
+from .plan import Obstacle, Plan
+from .scaffolding import Scaffolding, is_question
+
+
+def plan_project(
+    flow: Flow,
+    modules: list[Module],
+    references: list[Reference],
+    availability: Availability,
+    fates: list[Fate],
+    untouchable: list[Module],
+    options: Options,
+) -> Plan:
+    plan, going = Plan(), Destinations()
+    if options.strategy == "native":
+        _hold_back_for_casts(flow, references, fates, options)
+    for fate in fates:
+        if fate.outcome == "native":
+            plan.include(fate.plan)
+        else:
+            (going.compat if fate.outcome == "shim" else going.apex).extend(
+                fate.references(references)
+            )
+    frozen = [module for fate in fates if fate.outcome == "manual" for module in fate.setup.modules]
+    imports = Imports(flow, plan, frozen + untouchable)
+    _casts(imports, list(filter(is_cast, references)), fates, going, options)
+    others = [r for r in references if not r.is_amp and not is_question(r.node, availability)]
+    OtherApex(imports, fates, going, options).rewrite(others)
+    imports.rewrite(modules, references, going)
+    Scaffolding(imports, availability, options).remove(references, everything_moved=not going.apex)
+    return plan
+
+
+def _casts(
+    imports: Imports,
+    uses: list[Reference],
+    fates: list[Fate],
+    going: Destinations,
+    options: Options,
+) -> None:
+    """The native forms also work under the shim, so they win where both kinds of setup exist."""
+    outcomes = {fate.outcome for fate in fates if fate.setup.initializes}
+    on_shim = options.strategy == "shim" or outcomes == {"shim"}
+    blocked = [
+        m
+        for fate in fates
+        if fate.outcome == "manual" and fate.setup.initializes
+        for m in fate.setup.modules
+    ]
+    under_apex = imports.project.import_closure(blocked) if uses else set()
+    casts = Casts(imports.flow, [fate.setup for fate in fates], options)
+    for use in uses:
+        module = module_of(use.node)
+        if not imports.is_editable(module) or module.path in under_apex:
+            going.apex.append(use)
+            message = f"`{use.name}` stays until the setup that relies on it is migrated"
+            imports.plan.report(codes.OTHER_APEX, "manual", use.node, message)
+        elif on_shim:
+            going.compat.append(use)
+        elif options.strategy == "native" and casts.needs_compat(use):
+            going.apex.append(use)
+            imports.plan.report(
+                codes.OTHER_APEX,
+                "manual",
+                use.node,
+                f"plain torch has no safe form of `{use.name}` here",
+            )
+        else:
+            casts.rewrite(use)
+    imports.plan.include(casts.plan)
+
+
+def _hold_back_for_casts(
+    flow: Flow, references: list[Reference], fates: list[Fate], options: Options
+) -> None:
+    """Apex's own cast decorators do nothing under a native setup, so both stay or neither."""
+    casts = Casts(flow, [fate.setup for fate in fates], options)
+    for use in filter(casts.needs_compat, filter(is_cast, references)):
+        for fate in (fate for fate in fates if fate.outcome == "native"):
+            if module_of(use.node).path in flow.project.import_closure(fate.setup.modules):
+                message = f"`{use.name}` has no safe form in plain torch here"
+                fate.fall_back(Obstacle(codes.CAST_FROM_COMPAT, use.node, message), options)
+    spread_fallbacks(fates, options)
+
+
+def _is_question(reference: Reference, availability: Availability) -> bool:
+    """`if apex is None`."""
+    return tested_by(reference.node) is not None and availability.truth(reference.node) is not None
