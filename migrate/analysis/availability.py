@@ -73,7 +73,10 @@ class Availability:
 
     def _is_apex(self, test: ast.expr) -> bool:
         values = self.flow.values(test) if dotted(test) else ()
-        return bool(values) and all(isinstance(x, v.External) and is_apex(x.name) for x in values)
+        return bool(values) and all(
+            isinstance(x, v.External) and is_apex(x.name) and "_amp_state" not in x.name
+            for x in values
+        )
 
     def simplify(self, test: ast.expr) -> ast.expr | bool:
         """The test without its questions about Apex. Unchanged parts are the same nodes."""

@@ -184,7 +184,11 @@ class Events:
             yield self._zeroing(call, owner)
         elif name == "step" and owner is not None and self._is_foreign_optimizer(owner):
             yield Event(Act.FOREIGN_STEP, call)
-        elif _TOUCHES_GRADIENTS.search(name) and name != "grad" and not _NOT_A_READER.search(name):
+        elif (
+            _TOUCHES_GRADIENTS.search(name)
+            and not self.passes.is_backward(call)
+            and not _NOT_A_READER.search(name)
+        ):
             if self._takes_parameters(call):
                 yield Event(Act.READ, call, self._concerned(call))
         elif self._is_opaque_callback(call) or _HOOK.search(name):

@@ -229,7 +229,7 @@ class Passes:
 
     def is_backward(self, call: ast.Call) -> bool:
         name = last_name(call.func)
-        if name == "grad":
+        if name.endswith("grad"):
             return "torch.autograd.grad" in self.flow.externals(call.func)
         owner = receiver(call)
         if name != "backward" or (owner is not None and is_self(owner)):

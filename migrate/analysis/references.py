@@ -7,7 +7,7 @@ from . import values as v
 from .apex_names import STAR_NAMES, apex_aliases, is_apex
 from .bindings import reaching
 from .flow import Flow
-from .modules import Module, bound_name, place
+from .modules import Module, bound_name, module_of, place
 from .project import Project
 from .syntax import call_of, parent, unique
 
@@ -76,6 +76,7 @@ def _is_forgotten_import(node: ast.expr, flow: Flow) -> bool:
     return (
         isinstance(node, ast.Name)
         and node.id == "amp"
+        and any(bound_name(a) == "amp" for s in module_of(node).imports for a in apex_aliases(s))
         and not reaching(node)
         and not flow.values(node)
         and isinstance(above, ast.Attribute)

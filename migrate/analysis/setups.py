@@ -58,7 +58,17 @@ class Setup:
             return []
         modules = self.flow.project.search("step", r"\.step\b")
         mentions = [node for module in modules for node in module.attributes.get("step", ())]
-        return [m for m in mentions if isinstance(m.ctx, ast.Load) and self.matching(m.value)]
+        steps = [m for m in mentions if isinstance(m.ctx, ast.Load) and self.matching(m.value)]
+        return [step for step in steps if not self._is_inside_wrapper(scope_of(step))]
+
+    def _is_inside_wrapper(self, scope: Scope) -> bool:
+        """The inner step of an initialized wrapper, which the scaler's step already covers."""
+        built = [
+            x.node for o in self.own_optimizers for x in o.identity if isinstance(x, v.Instance)
+        ]
+        return scope.name == "step" and any(
+            scope.owner_class in self.flow.classes.lineage(kind) for kind in built
+        )
 
     @cached_property
     def activity(self) -> Activity:

@@ -94,8 +94,3 @@ def _hold_back_for_casts(
                 message = f"`{use.name}` has no safe form in plain torch here"
                 fate.fall_back(Obstacle(codes.CAST_FROM_COMPAT, use.node, message), options)
     spread_fallbacks(fates, options)
-
-
-def _is_question(reference: Reference, availability: Availability) -> bool:
-    """`if apex is None`."""
-    return tested_by(reference.node) is not None and availability.truth(reference.node) is not None

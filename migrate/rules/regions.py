@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from .. import codes
 from ..analysis import values as v
 from ..analysis.apex_names import apex_aliases
-from ..analysis.bindings import sole_value
+from ..analysis.bindings import reaching, sole_value
 from ..analysis.modules import Scope, scope_of
 from ..analysis.passes import Effect, Kind
 from ..analysis.precision import Precision
@@ -359,12 +359,7 @@ class Regions:
             and self.passes.kind(node) in (Kind.CRITERION, Kind.NETWORK)
             and not (self.passes.kind(node) is Kind.NETWORK and Effect.NETWORK in self.casts)
         ):
-            raise Obstacle(
-                codes.FP32_ISLAND,
-                node,
-                "this ran in fp32 on the model's outputs, which we cannot cast because they"
-                " may not be tensors",
-            )
+            self._widen_arguments(node)
         if isinstance(node, ast.Lambda | ast.IfExp | ast.BoolOp | Comprehension) or isinstance(
             statement_of(node), ast.While
         ):
@@ -372,6 +367,22 @@ class Regions:
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.expr | ast.keyword):
                 self._hoist_from(child)
+
+    def _widen_arguments(self, call: ast.Call) -> None:
+        """Of a module that ran in fp32 at O2, and that stays outside the region."""
+        for given in filter(self.precision.may_be_half, arguments(call)):
+            tensors = self.precision.tensors
+            bindings = reaching(given) if isinstance(given, ast.Name) else []
+            if not (
+                tensors.is_floating(given)
+                or any(map(tensors.is_used_as_floating, (given, *bindings)))
+            ):
+                message = (
+                    "this ran in fp32 on the model's outputs, which we cannot cast because they"
+                    " may not be tensors"
+                )
+                raise Obstacle(codes.FP32_ISLAND, call, message)
+            self.context.edits.call_method(given, ".float()")
 
     def _hoist(self, expression: ast.expr) -> None:
         statement = statement_of(expression)
@@ -490,7 +501,7 @@ class Regions:
                     and self.coverage.is_outside(call)
                     and self.context.activity.covers(call)
                 ):
-                    if call in self.presumed and any(
+                    if any(
                         s.callee in self.coverage.opened
                         for s in self.context.flow.calls.callees(call)
                     ):

@@ -42,7 +42,12 @@ def tested_by(node: ast.AST) -> ast.expr | None:
 
 def is_question(node: ast.expr, availability: Availability) -> bool:
     """A mention of Apex that only asks whether it is there, such as `if amp is None`."""
-    return tested_by(node) is not None and availability.truth(node) is not None
+    test = tested_by(node)
+    return (
+        test is not None
+        and availability.truth(node) is not None
+        and availability.simplify(test) is not test
+    )
 
 
 class Scaffolding:
