@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 
 from ..sources import Tree, UnreadableSource
-from .modules import Module, module_of
-from .syntax import constant, dotted, parent, unique
+from .modules import Module, Scope, module_of, scope_of
+from .syntax import ancestors, constant, dotted, parent, unique
 
 _IMPORT = re.compile(
     r"from[ \t]+(\.*)([\w.]*)[ \t]+import[ \t]*(\([^)]*\)|(?:\\\s+|[^\r\n#;])*)"
@@ -212,6 +212,25 @@ def is_main_guard(statement: ast.AST) -> bool:
         and constant(test.comparators[0]) == "__main__"
         and isinstance(parent(statement), ast.Module)
     )
+
+
+def needs_main_block(function: Scope) -> bool:
+    """Whether it already reads a global that only exists when its file runs as a script."""
+    module = function.module
+    return any(
+        is_set_by_main_block(module, name)
+        and any(
+            function in scope_of(use).chain()
+            for use in uses
+            if scope_of(use).lookup(name) is module.scope
+        )
+        for name, uses in module.names.items()
+    )
+
+
+def is_set_by_main_block(module: Module, name: str) -> bool:
+    bindings = module.scope.bindings.get(name, ())
+    return bool(bindings) and all(any(map(is_main_guard, ancestors(b))) for b in bindings)
 
 
 def _is_call(statement: ast.stmt) -> bool:

@@ -36,7 +36,7 @@ def why_not_torch_ddp(project: Project, use: Reference, setups: list[Setup]) -> 
                 passes, argument(backward, 0, "loss") or backward, through_detach=False
             )
             calls = [call for call in sliced.calls if passes.kind(call) is Kind.MODEL]
-            if any(
+            if not calls or any(
                 ".module" in unparse(call.func) or not passes.is_model_call(call) for call in calls
             ):
                 return "training bypasses the wrapper, so torch's would not synchronise"

@@ -14,9 +14,11 @@ from ..analysis.bindings import reaching_at
 from ..analysis.events import Slots
 from ..analysis.initialize import Initialize
 from ..analysis.modules import Scope, body_scope, scope_of, text_of
+from ..analysis.project import is_main_guard, needs_main_block
 from ..analysis.setups import scaled_optimizers
 from ..analysis.syntax import (
     Function,
+    ancestors,
     branches,
     common_run,
     dotted,
@@ -120,6 +122,10 @@ class LocalHome(Home):
 
     def _sees(self, scope: Scope) -> bool:
         visible = any(outer in self.scopes for outer in scope.chain())
+        in_main_block = any(is_main_guard(a) for i in self.initializes for a in ancestors(i.call))
+        is_global = visible and scope not in self.scopes and scope.module.scope in self.scopes
+        if is_global and in_main_block and not needs_main_block(scope):
+            return False  # whoever imports the function would not have the global
         return visible and self.context.activity.owns(scope)
 
 
@@ -295,14 +301,13 @@ class OptimizerHome(Home):
     def _is_steady(self, holder: ast.expr, node: ast.AST) -> bool:
         """Whether the expression means the same from the start of its function to the end."""
         scope, root = real_scope(node), root_name(holder)
-        if root is None or not dotted(holder) or scope in self.context.activity.after:
+        if root is None or not dotted(holder):
             return False
         stores = scope.module.attributes.get(last_name(holder), []) if root is not holder else []
         bindings = scope.bindings.get(root.id, [])
         top = enclosing_statements(node)[-1]
-        early = all(
-            isinstance(b, ast.arg) or (end(b) < start(top) and len(bindings) == 1) for b in bindings
-        )
+        events = [*bindings, *self.context.activity.after.get(scope, ())]
+        early = all(isinstance(event, ast.arg) or end(event) < start(top) for event in events)
         return early and not any(
             isinstance(s.ctx, ast.Store) and scope_of(s) is scope for s in stores
         )

@@ -38,13 +38,13 @@ _BUFFERS = (
 
 def fix_mixed_dtypes(context: Context) -> None:
     halves_weights = any(i.halves_weights for i in context.setup.initializes)
-    for module in _model_files(context):
+    for module in model_files(context):
         if not context.project.files_with("register_half_function"):
             _limit_masks(context, module)
         _cast_indexed_writes(context, module, halves_weights)
 
 
-def _model_files(context: Context) -> list[Module]:
+def model_files(context: Context) -> list[Module]:
     """Those that define the model's classes and their parts, and may have such code."""
     models = [
         x for i in context.setup.initializes for m in i.models for x in context.flow.values(m)

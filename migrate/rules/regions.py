@@ -1,6 +1,7 @@
 """Autocast regions: around forward passes and losses, never around training or data loading."""
 
 import ast
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -37,6 +38,7 @@ from ..analysis.torch_ops import FLOATING, LOWERED, NEED_FP32, SHAPING
 from ..edits import Moved
 from .bce import is_bce
 from .context import Context
+from .mixed_dtypes import model_files
 from .plan import Obstacle
 from .schedule import Schedule
 from .switches import Switches, Unreachable
@@ -433,7 +435,17 @@ class Regions:
                 f"`{scope.name}` computes the loss, but cannot be told whether mixed"
                 " precision is on",
             )
-        if any(receiver(call, "half") for call in scope.calls):
+        modules = (
+            model_files(self.context)
+            if any(i.halves_weights for i in self.context.setup.initializes)
+            else []
+        )
+        in_model = any(
+            re.search(r"half\(", module.source.text)
+            for module in modules
+            if module is not scope.module
+        )
+        if in_model or any("half" in last_name(call.func) for call in scope.calls):
             raise Obstacle(
                 codes.FORWARD_NOT_FOUND,
                 node,

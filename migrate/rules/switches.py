@@ -9,6 +9,7 @@ from ..analysis.bindings import reaching_at, sole_value
 from ..analysis.guards import is_about_precision, not_o0
 from ..analysis.initialize import Initialize
 from ..analysis.modules import Scope, body_scope, module_of, scope_of
+from ..analysis.project import is_set_by_main_block, needs_main_block
 from ..analysis.syntax import (
     Function,
     dotted,
@@ -171,7 +172,9 @@ class Switches:
         root = root_name(path)
         assert root is not None
         home = scope_of(root).lookup(root.id)
-        if home is scope_of(node).lookup(root.id) and (home is None or reaching_at(root.id, node)):
+        if home is scope_of(node).lookup(root.id) and (
+            home is None or self._is_defined(root.id, node)
+        ):
             imported_here = home is not None or module_of(root) is module_of(node)
             if imported_here or root.id in ("bool", "int", "str", "hasattr", "getattr", "len"):
                 return path
@@ -193,6 +196,15 @@ class Switches:
             else None
         )
 
+    def _is_defined(self, name: str, node: ast.AST) -> bool:
+        """A global that the main block sets is missing for those who import the function."""
+        scope = scope_of(node)
+        is_global = scope.outer is not None and scope.lookup(name) is scope.module.scope
+        fragile = (
+            is_global and is_set_by_main_block(scope.module, name) and not needs_main_block(scope)
+        )
+        return bool(reaching_at(name, node)) and not fragile
+
     def _holds_nothing_else(self, held: tuple[v.Value, ...], values: tuple[v.Value, ...]) -> bool:
         """`args=None` that some caller leaves out must not be read."""
         return not any(
@@ -204,7 +216,7 @@ class Switches:
         for scope in scope_of(node).chain():
             for name in scope.bindings:
                 bindings = reaching_at(name, node) if scope_of(node).lookup(name) is scope else []
-                # A global that the main block sets is missing when the file is imported.
+                bindings = bindings if bindings and self._is_defined(name, node) else []
                 if (len(bindings) == 1 or (bindings and scope.outer)) and not isinstance(
                     bindings[0], Function | ast.ClassDef
                 ):
@@ -238,6 +250,9 @@ class Switches:
             and (
                 self._flag(site.call) is not ...
                 or self._has_scaler(site.call)
+                or bool(
+                    self.home and self.home.reaches(site.call) and self._may_use_scaler(site.call)
+                )
                 or self._can_receive(real_scope(site.call), seen | {function})
             )
             for site in sites
