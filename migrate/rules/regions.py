@@ -95,16 +95,15 @@ class Regions:
         self.casts = {Effect.MODEL} if only_model else _PASSES
         self.training = {statement for found in slices.values() for statement in found.statements}
         self.presumed = self._presumed_passes()
-        self.coverage = Coverage([*context.activity.after, *context.activity.roots], [])
+        # A trainer that is a module gets its region around the call of its `forward`.
+        roots = [
+            r for r in context.activity.roots if r.name != "forward" or context.events.trains(r)
+        ]
+        self.coverage = Coverage([*context.activity.after, *roots], [])
 
     def place(self) -> Coverage:
         for scope in self.coverage.opened:
-            if (
-                scope.owner_class is None
-                or scope.name != "forward"
-                or self.context.events.trains(scope)
-            ):
-                self._block(scope.body)
+            self._block(scope.body)
         self._check_training_is_covered()
         return self.coverage
 
