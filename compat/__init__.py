@@ -1,4 +1,7 @@
-"""Runtime support for rewritten code, where plain torch has no safe form."""
+"""Apex's Python API on today's torch: `from ampmigrate import compat as apex`."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 try:
     from .casts import (
@@ -17,11 +20,37 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from None
 
+from . import unsupported
+from .diagnose.installing import install
+
+_LAZY = ("amp", "fp16_utils", "multi_tensor_apply", "normalization", "optimizers", "parallel")
+
 __all__ = [
+    "amp",
     "float_function",
+    "fp16_utils",
     "half_function",
+    "install",
+    "multi_tensor_apply",
+    "normalization",
+    "optimizers",
+    "parallel",
     "promote_function",
     "register_float_function",
     "register_half_function",
     "register_promote_function",
 ]
+
+unsupported.explain_failed_imports()
+
+if TYPE_CHECKING:
+    from . import amp, fp16_utils, multi_tensor_apply, normalization, optimizers, parallel
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _LAZY:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise unsupported.missing_attribute(__name__, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})
