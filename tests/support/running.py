@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import runpy
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -17,14 +18,18 @@ class ProgramFailed(AssertionError):
     """The message holds the program's stderr."""
 
 
-def run_program(folder, script="train.py", args=()):
-    """Run `python script args` in `folder`, where Apex cannot be imported. Return its stdout."""
+def run_program(folder, script="train.py", args=(), redirect_apex=False):
+    """Run `python script args` in `folder` and return its stdout.
+
+    Apex cannot be imported, unless `redirect_apex` makes it the shim as `ampmigrate run` does.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as outputs:
         stdout, stderr = Path(outputs, "stdout"), Path(outputs, "stderr")
         command = [str(script), *map(str, args)]
-        process = context.Process(target=_run, args=(Path(folder), command, stdout, stderr))
+        task = (Path(folder), command, stdout, stderr, redirect_apex)
+        process = context.Process(target=_run, args=task)
         process.start()
         process.join(_HANG_SECONDS)
         if process.is_alive():
@@ -36,7 +41,19 @@ def run_program(folder, script="train.py", args=()):
         return stdout.read_text()
 
 
-def _run(folder, command, stdout, stderr):
+def run_command(folder, *args, env=None):
+    """Run `ampmigrate args` as a process of its own, and return the finished process."""
+    return subprocess.run(
+        [sys.executable, "-m", "ampmigrate", *map(str, args)],
+        cwd=folder,
+        env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=_HANG_SECONDS,
+    )
+
+
+def _run(folder, command, stdout, stderr, redirect_apex):
     import torch
 
     for descriptor, path in ((1, stdout), (2, stderr)):
@@ -46,7 +63,12 @@ def _run(folder, command, stdout, stderr):
     script = Path(command[0]).resolve()
     sys.argv = command
     sys.path.insert(0, str(script.parent))
-    sys.modules["apex"] = None
+    if redirect_apex:
+        from ampmigrate.compat import install
+
+        install()
+    else:
+        sys.modules["apex"] = None
     # A cached module can outlive a rewrite made within the same second.
     sys.dont_write_bytecode = True
     try:
