@@ -1,0 +1,52 @@
+"""Switches O1 on and off for the process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+
+from . import _casting, _op_rules, _reach
+from ._patching import preserve
+
+_Register = Callable[[object, str], None]
+
+_queued: list[tuple[_Register, object, str]] = []
+_undo = ExitStack()
+
+
+def queue(register: _Register, owner: object, name: str) -> None:
+    if not hasattr(owner, name):
+        raise ValueError(f"{owner!r} has no function named {name!r}")
+    _queued.append((register, owner, name))
+
+
+def switch_on(model_devices: set[str], allow_banned: bool = False) -> None:
+    """Cast on the models' device types, and on CUDA wherever there is a GPU, as Apex did."""
+    wanted = set(filter(torch.amp.autocast_mode.is_autocast_available, model_devices))
+    if torch.cuda.is_available():
+        wanted.add("cuda")
+    if not _casting.devices:
+        _undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        _reach.install(_undo)
+        _op_rules.patch_functions(_undo)
+    for device in sorted((wanted or {"cpu"}).difference(_casting.devices)):
+        _undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+        _undo.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        _op_rules.register_kernels(_undo, device)
+        if device == "cpu":
+            _reach.spare_data_loading(_undo)
+        _casting.devices += (device,)
+    _op_rules.allow_half_bce = allow_banned
+    for register, owner, name in _queued:
+        preserve(_undo, owner, name)
+        register(owner, name)
+    _queued.clear()
+    _casting.enable_in_this_thread()
+    _reach.outlive_open_regions(_undo)
+
+
+def switch_off() -> None:
+    _undo.close()
+    _casting.devices = ()

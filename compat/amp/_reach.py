@@ -1,0 +1,84 @@
+"""Makes an endless autocast region reach the code that Apex cast, and no other."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+from . import _casting
+from ._patching import wrap
+
+_Original = Callable[..., Any]
+
+# Where casts were on when backward began. Not thread-local: each GPU has its own autograd thread.
+_backward_devices: list[str] = []
+
+
+def install(undo: ExitStack) -> None:
+    # Below `backward` and `grad`, so that names imported earlier are covered.
+    wrap(undo, torch.autograd, "_engine_run_backward", _run_engine)
+    for name in ("apply", "apply_boxed"):
+        if name in vars(BackwardCFunction):
+            wrap(undo, BackwardCFunction, name, _run_function_backward)
+    # Subclasses override `run`, and `start` executes in the parent.
+    wrap(undo, threading.Thread, "_bootstrap_inner", _run_thread)
+
+
+def spare_data_loading(undo: ExitStack) -> None:
+    """Apex cast only GPU tensors, so it left datasets alone."""
+    # Workers are forked in __iter__, and inherit the flag.
+    wrap(undo, DataLoader, "__iter__", _load_data)
+    wrap(undo, _BaseDataLoaderIter, "__next__", _load_data)
+
+
+def outlive_open_regions(undo: ExitStack) -> None:
+    """A `torch.autocast` block around `initialize` would switch the casts off as it ends."""
+    if _open_regions():
+        wrap(undo, torch.autocast, "__exit__", _leave_region)
+
+
+def _run_engine(original: _Original, *args: Any, **kwargs: Any) -> Any:
+    """Built-in derivatives must keep the dtypes that their forward pass chose."""
+    global _backward_devices
+    # Reentrant checkpointing starts the engine again from inside a backward pass.
+    if torch._C._current_graph_task_id() == -1:
+        _backward_devices = _casting.active_devices()
+    with _casting.paused():
+        return original(*args, **kwargs)
+
+
+def _run_function_backward(original: _Original, node: Any, *grads: Any) -> Any:
+    # torch's own Functions (checkpointing, compiled graphs, DDP) count as built-in derivatives.
+    if node._forward_cls.__module__.startswith("torch."):
+        return original(node, *grads)
+    with _casting.switched(_backward_devices, True):
+        return original(node, *grads)
+
+
+def _run_thread(original: _Original, thread: threading.Thread) -> None:
+    _casting.enable_in_this_thread()
+    original(thread)
+
+
+def _load_data(original: _Original, loader: object) -> Any:
+    with _casting.switched(["cpu"], False):
+        return original(loader)
+
+
+def _leave_region(original: _Original, *args: Any) -> Any:
+    was_casting_before = _casting.active_devices()
+    result = original(*args)
+    if was_casting_before and not _open_regions():
+        _casting.enable_in_this_thread()
+    return result
+
+
+def _open_regions() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
