@@ -90,8 +90,8 @@ class FP16_Optimizer:
         grads = [param.grad for param in self._stepped_params() if param.grad is not None]
         if grads:
             torch._foreach_div_(grads, self.loss_scale)
-        self.overflow = self.dynamic_loss_scale and any_not_finite(grads)
-        self.loss_scaler.update(self.overflow)
+        self.loss_scaler._has_overflow = self.dynamic_loss_scale and any_not_finite(grads)
+        self.overflow = self.loss_scaler.update_scale()
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> Tensor | int:
         """Clip, and return the norm from before. After an overflow, return -1."""
