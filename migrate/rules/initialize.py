@@ -1,7 +1,6 @@
 """`amp.initialize` becomes the place where the scaler is made."""
 
 import ast
-from collections.abc import Iterator, Sequence
 
 from .. import codes
 from ..analysis import values as v
@@ -21,17 +20,19 @@ from ..analysis.syntax import (
     is_pure,
     last_name,
     loops_around,
-    parent,
     same,
     start,
     targets_in,
     unparse,
     within,
 )
-from ..edits import Line, Part
+from ..edits import Line
 from .context import Context
-from .homes import Home, OptimizerHome, SelfHome
+from .homes import Home, SelfHome
+from .optimizer_home import OptimizerHome
 from .plan import Obstacle
+from .rebinding import pairs_of, rebinding, results
+from .scaler import construction
 
 _DROPPED = ("keep_batchnorm_fp32", "master_weights", "verbosity", "verbose", "num_losses")
 
@@ -115,37 +116,13 @@ class Creation:
             lines = self._scaler_lines(initialize) if initialize.optimizers and self.home else []
             statement = initialize.statement
             if isinstance(statement, ast.Return):
-                lines += [*self._publishing(initialize), ("return ", *_results(initialize))]
+                lines += [*self._publishing(initialize), ("return ", *results(initialize))]
             else:
-                lines = [*self._rebinding(initialize), *lines, *self._publishing(initialize)]
+                lines = [*rebinding(initialize), *lines, *self._publishing(initialize)]
             self.context.edits.substitute(statement, *lines)
             for name in _DROPPED:
                 if name in initialize.options:
                     self.context.drop_argument(initialize.options[name])
-
-    def _rebinding(self, initialize: Initialize) -> list[Line]:
-        """What is left of `a, b = amp.initialize(x, y)`: Apex handed its arguments back."""
-        statement = initialize.statement
-        given = [initialize.options[n] for n in ("models", "optimizers") if n in initialize.options]
-        targets = (
-            statement.targets
-            if isinstance(statement, ast.Assign)
-            else [getattr(statement, "target", None)]
-        )
-        if not given:  # the handle of `amp.init`, whose uses were ruled out
-            return []
-        if targets == [None]:
-            items = (*initialize.models, *initialize.optimizers)
-            return [(item,) for item in items if within(item, statement) and not is_pure(item)]
-        source = ast.Tuple(given, ast.Load()) if len(given) > 1 else given[0]
-        pairs = [pair for target in targets if target for pair in _pairs(target, source)]
-        pairs = [
-            (t, s) for t, s in pairs if not same(t, s) and not (dotted(t) == "_" and is_pure(s))
-        ]
-        if not pairs:
-            return []
-        left, right = (_joined(side) for side in zip(*pairs, strict=True))
-        return [(*left, " = ", *right)]
 
     def _scalers(self, initialize: Initialize) -> list[int]:
         assert self.home
@@ -231,7 +208,7 @@ class Creation:
             [initialize.options["models"], initialize.options["optimizers"]], ast.Load()
         )
         for target, given in (
-            _pairs(statement.targets[0], source) if isinstance(statement, ast.Assign) else ()
+            pairs_of(statement.targets[0], source) if isinstance(statement, ast.Assign) else ()
         ):
             if given is optimizer:
                 return text_of(target)
@@ -359,6 +336,13 @@ class Creation:
             and self._is_steady(initialize, outer) | (len(outer) == 1)
         )
 
+    def _construction(
+        self, initialize: Initialize, variable: str, terms: list[ast.expr]
+    ) -> list[Line]:
+        return construction(
+            self.context, initialize, variable, terms, self.start_scales.get(initialize)
+        )
+
     def _default_in_class(self, initialize: Initialize, scalers: list[int]) -> None:
         """Methods may run before, or without, the one that calls `initialize`."""
         assert isinstance(self.home, SelfHome) and self.home.owner
@@ -381,54 +365,6 @@ class Creation:
         lines = [f"{self.home.names[n]} = {disabled}" for n in scalers]
         self.context.edits.before(first, *lines, "", above_comments=True)
 
-    def _construction(
-        self, initialize: Initialize, variable: str, terms: list[ast.expr]
-    ) -> list[Line]:
-        spell, call = self.context.spell, initialize.call
-        enabled = (
-            "False"
-            if initialize.never_casts
-            else spell.condition(call, terms, self.context.settings)
-        )
-        scale = initialize.options.get("loss_scale", ast.Constant("dynamic"))
-        freeze: list[Line] = [
-            f"{variable}.set_growth_factor(1.0)",
-            f"{variable}.set_backoff_factor(1.0)",
-        ]
-        literal = constant(scale)
-        if isinstance(literal, int | float | str) and literal != "dynamic":
-            fixed = spell.scaler(call, enabled, f"init_scale={_number(literal, call)}")
-            return [f"{variable} = {fixed}", *freeze]
-        lines: list[Line] = [
-            f"{variable} = {spell.scaler(call, enabled, *self._start(initialize))}"
-        ]
-        if literal is ... and not initialize.never_casts:
-            given = spell.source(call, ast.Call(ast.Name("float"), [scale], []))
-            is_static = ast.Compare(
-                scale, [ast.NotIn()], [ast.Tuple([ast.Constant(None), ast.Constant("dynamic")])]
-            )
-            condition = f"{variable}.is_enabled() and " * (enabled is not None) + spell.source(
-                call, is_static
-            )
-            static = f"{variable} = {spell.scaler(call, None, f'init_scale={given}')}"
-            lines += [f"if {condition}:", *(f"\t{line}" for line in (static, *freeze))]
-        return lines
-
-    def _start(self, initialize: Initialize) -> list[str]:
-        if initialize in self.start_scales:
-            return [f"init_scale={text_of(self.start_scales[initialize])}"]
-        ceiling = initialize.options.get("max_loss_scale")
-        if isinstance(limit := constant(ceiling), int | float):
-            return [f"init_scale={float(limit)}"] * (limit < 2**16)
-        return [f"init_scale=min(2.0**16, {text_of(ceiling)})"] if ceiling else []
-
-
-def _number(literal: float | str, call: ast.Call) -> float:
-    try:
-        return float(literal)
-    except ValueError:
-        raise Obstacle(codes.UNSUPPORTED_INITIALIZE, call, "`loss_scale` is not a number") from None
-
 
 def _settings(initialize: Initialize) -> dict[str, str]:
     return {
@@ -436,30 +372,3 @@ def _settings(initialize: Initialize) -> dict[str, str]:
         for n, e in initialize.options.items()
         if n in ("enabled", "opt_level", "loss_scale")
     }
-
-
-def _results(initialize: Initialize) -> tuple[Part, ...]:
-    return _joined(
-        [initialize.options[n] for n in ("models", "optimizers") if n in initialize.options]
-        or [ast.Constant(None)]
-    )
-
-
-def _pairs(target: ast.expr, source: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
-    displays = ast.Tuple | ast.List
-    if (
-        isinstance(target, displays)
-        and isinstance(source, displays)
-        and len(target.elts) == len(source.elts)
-    ):
-        for each in zip(target.elts, source.elts, strict=True):
-            yield from _pairs(*each)
-    else:
-        yield target, source
-
-
-def _joined(expressions: Sequence[ast.expr]) -> tuple[Part, ...]:
-    parts: list[Part] = []
-    for expression in expressions:
-        parts += [", "] * bool(parts) + [expression if parent(expression) else unparse(expression)]
-    return tuple(parts)

@@ -6,6 +6,7 @@ from .. import codes
 from ..analysis.apex_names import MASTER_PARAMS, SCALE_LOSS
 from ..analysis.availability import Availability
 from ..analysis.bindings import uses_of
+from ..analysis.events import Slots
 from ..analysis.modules import Module, scope_of
 from ..analysis.passes import Effect
 from ..analysis.precision import Precision
@@ -19,12 +20,15 @@ from .amp_values import generic_loader, rewrite_amp_value
 from .bce import run_bce_in_fp32
 from .context import Context
 from .custom_functions import restore_casts_in_backward
-from .homes import Home, Need, choose_home
+from .demand import Demand, loss_slices
+from .half_finished import retire_apex_branches
+from .homes import Home, LocalHome, Need, ParameterHome, SelfHome
 from .initialize import Creation, check_initialize
 from .mixed_dtypes import fix_mixed_dtypes
+from .optimizer_home import OptimizerHome
 from .plan import Obstacle, Plan
 from .readers import rewrite_early_readers, rewrite_master_params
-from .regions import Regions, loss_slices
+from .regions import Regions
 from .scaffolding import is_question
 from .scale_loss import check_scale_loss, rewrite_backwards
 from .schedule import Schedule, make_schedule
@@ -43,6 +47,8 @@ def plan_native(setup: Setup, availability: Availability, options: Options) -> P
         raise Obstacle(
             codes.NO_INITIALIZE, setup.anchor, "no `amp.initialize` in the project leads here"
         )
+    if retired := retire_apex_branches(setup):
+        return retired
     context = Context(setup, availability, options)
     _check(context)
     schedule, home = _training(context)
@@ -138,11 +144,21 @@ def _training(context: Context) -> tuple[Schedule | None, Home | None]:
     ]
     schedule = make_schedule(context.events, context.guards, one_scaler=bool(stateful))
     check_steps(context, schedule)
-    home = choose_home(context, schedule.scalers, _needs(schedule, stateful))
+    home = _choose_home(context, schedule.scalers, _needs(schedule, stateful))
     rewrite_backwards(context, schedule, home)
     rewrite_steps(context, schedule, home)
     rewrite_early_readers(context, schedule, home)
     return schedule, home
+
+
+def _choose_home(context: Context, scalers: list[Slots], needs: list[Need]) -> Home:
+    if all(len(need.scalers) == 1 for need in needs):
+        for kind in (LocalHome, SelfHome, ParameterHome):
+            home = kind(context, scalers, needs)
+            one_place = len(home.scopes) == 1 or len(scalers) == 1
+            if one_place and all(home.reaches(need.node) for need in needs):
+                return home
+    return OptimizerHome(context, scalers, needs)
 
 
 def _needs(schedule: Schedule, stateful: list[ast.expr]) -> list[Need]:
@@ -181,9 +197,8 @@ def _forward_passes(context: Context, schedule: Schedule | None, home: Home | No
     outputs = model_outputs(context) if widens else []
     precision = Precision(context.passes, context.options.device == "cuda", frozenset(outputs))
     training = {scope_of(s) for sliced in slices.values() for s in sliced.statements}
-    coverage = Regions(
-        context, Switches(context, home, training), precision, slices, protects_fp32
-    ).place()
+    demand = Demand(context, precision, slices, protects_fp32)
+    coverage = Regions(context, Switches(context, home, training), demand).place()
     widen_outputs(context, outputs)
     widen_at_uses(context, precision, coverage, widens)
     if (

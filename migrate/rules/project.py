@@ -62,7 +62,7 @@ def _casts(
     ]
     under_apex = imports.project.import_closure(blocked) if uses else set()
     casts = Casts(imports.flow, [fate.setup for fate in fates], options)
-    for use in uses:
+    for use in (use for use in uses if not imports.plan.edits.is_dropped(use.node)):
         module = module_of(use.node)
         if not imports.is_editable(module) or module.path in under_apex:
             going.apex.append(use)

@@ -11,8 +11,6 @@ from ..analysis.apex_names import apex_aliases
 from ..analysis.bindings import reaching, sole_value
 from ..analysis.modules import Scope, scope_of
 from ..analysis.passes import Effect, Kind
-from ..analysis.precision import Precision
-from ..analysis.slices import Slice, slice_of
 from ..analysis.syntax import (
     Comprehension,
     Definition,
@@ -27,24 +25,17 @@ from ..analysis.syntax import (
     last_name,
     local_ancestors,
     parent,
-    receiver,
     statement_of,
-    unique,
     walk_local,
-    within,
 )
-from ..analysis.tensors import operand_of
-from ..analysis.torch_ops import FLOATING, LOWERED, NEED_FP32, SHAPING
 from ..edits import Moved
 from .bce import is_bce
 from .context import Context
+from .demand import Demand
 from .mixed_dtypes import model_files
 from .plan import Obstacle
-from .schedule import Schedule
 from .switches import Switches, Unreachable
 
-_PASSES = {Effect.MODEL, Effect.NETWORK}
-_BARRIERS = {Effect.TRAINS, Effect.LOADS_DATA}
 _MAX_GAP = 4
 """So many plain statements may lie between two that need casts and still share their region."""
 
@@ -64,37 +55,12 @@ class Coverage:
         return any(above in self.regions for above in (node, *local_ancestors(node)))
 
 
-def loss_slices(context: Context, schedule: Schedule | None) -> dict[ast.AST, Slice]:
-    found: dict[ast.AST, Slice] = {}
-    for call in unique(event.node for event in schedule.backwards) if schedule else ():
-        assert isinstance(call, ast.Call)
-        scaled = call in context.events.scale_losses or context.flow.externals(call.func)
-        found[call] = slice_of(
-            context.passes, (argument(call, 0, "loss") if scaled else receiver(call)) or call
-        )
-    return found
-
-
 class Regions:
-    def __init__(
-        self,
-        context: Context,
-        switches: Switches,
-        precision: Precision,
-        slices: dict[ast.AST, Slice],
-        protects_fp32: bool,
-    ) -> None:
+    def __init__(self, context: Context, switches: Switches, demand: Demand) -> None:
         self.context = context
         self.passes = context.passes
         self.switches = switches
-        self.precision = precision
-        self.slices = slices
-        self.protects_fp32 = protects_fp32
-        """Matrix products outside the model ran in fp32, as at O2."""
-        only_model = all(i.halves_weights for i in context.setup.initializes)
-        self.casts = {Effect.MODEL} if only_model else _PASSES
-        self.training = {statement for found in slices.values() for statement in found.statements}
-        self.presumed = self._presumed_passes()
+        self.demand = demand
         # A trainer that is a module gets its region around the call of its `forward`.
         roots = [
             r for r in context.activity.roots if r.name != "forward" or context.events.trains(r)
@@ -106,40 +72,6 @@ class Regions:
             self._block(scope.body)
         self._check_training_is_covered()
         return self.coverage
-
-    def _presumed_passes(self) -> list[ast.Call]:
-        """Where no call behind a loss is known to be a network, the nearest unknown one must be."""
-        found: list[ast.Call] = []
-        known = {call: any(map(self.passes.is_pass, s.calls)) for call, s in self.slices.items()}
-        for backward, sliced in self.slices.items():
-            if known[backward]:
-                continue
-            unknown = [call for call in sliced.calls if self._is_opaque(call)]
-            if not unknown and not (sliced.complete and any(known.values())):
-                message = (
-                    "the forward pass behind this loss is not in sight, so it cannot be given"
-                    " autocast"
-                )
-                raise Obstacle(codes.FORWARD_NOT_FOUND, backward, message)
-            found += unknown
-        return found
-
-    def _is_opaque(self, call: ast.Call) -> bool:
-        name, flow = last_name(call.func), self.context.flow
-        if any(
-            n.startswith(("torch.", "builtins.", "numpy.", "math."))
-            for n in flow.externals(call.func)
-        ):
-            return False
-        return (
-            bool(arguments(call))
-            and name not in _PLAIN_METHODS | FLOATING | NEED_FP32 | SHAPING
-            and not hasattr(dict, name)
-        )
-
-    def _effects(self, node: ast.AST) -> set[Effect]:
-        presumed = any(within(call, node) for call in self.presumed)
-        return self.passes.effects(node) | ({Effect.MODEL} if presumed else set())
 
     def _block(self, block: list[ast.stmt]) -> None:
         runs: list[list[ast.stmt]] = []
@@ -166,7 +98,7 @@ class Regions:
             return False
         inner = blocks(statement)
         headers = [h for h in header_expressions(statement) if self._is_active(h)]
-        needs = any(map(self._needs_casts, headers))
+        needs = any(map(self.demand.needs_casts, headers))
         if inner and not needs and not self._is_compact(statement):
             self._open_callees(headers)
             for block in inner:
@@ -189,7 +121,7 @@ class Regions:
         )
         if (
             disabled
-            and Effect.TRAINS in self._effects(statement)
+            and Effect.TRAINS in self.demand.effects(statement)
             and any(map(self.passes.is_pass, find(ast.Call, statement)))
         ):
             message = "regions in the code that trains here would undo this `disable_casts`"
@@ -214,9 +146,9 @@ class Regions:
         ):
             return False
         simple = [s for s in find(ast.stmt, statement) if not blocks(s)]
-        needy = [s for s in simple if self._needs_casts(s)]
+        needy = [s for s in simple if self.demand.needs_casts(s)]
         rest = [s for s in simple if s not in needy]
-        computes_loss = any(s in self.training for s in needy)
+        computes_loss = any(s in self.demand.training for s in needy)
         several = computes_loss or (len(needy) > 1 and isinstance(statement, ast.If))
         in_use = not any(
             isinstance(s, ast.With) and self._is_autocast(s) for s in find(ast.stmt, statement)
@@ -229,37 +161,8 @@ class Regions:
             and self._can_wrap(statement)
         )
 
-    def _needs_casts(self, node: ast.AST) -> bool:
-        effects = self._effects(node)
-        if effects & self.casts:
-            return True
-        training = statement_of(node) in self.training
-        if training and Effect.MATMUL in effects and not self.protects_fp32:
-            return True
-        if any(
-            isinstance(n.op, ast.Pow) and training and self.precision.may_be_half(n.left)
-            for n in find(ast.BinOp, node)
-        ):
-            return True
-        return any(self._consumes_half(call, training) for call in find(ast.Call, node))
-
-    def _consumes_half(self, call: ast.Call, training: bool) -> bool:
-        if is_bce(self.context.flow, call) or call in self.context.events.scale_losses:
-            return False
-        name = last_name(call.func)
-        callees = self.context.flow.calls.callees(call)
-        if self.passes.kind(call) is not None or (callees and (training or "loss" in name.lower())):
-            operands = arguments(call)
-        elif training and self.passes.is_torch_op(call) and name in NEED_FP32 | LOWERED:
-            operands = [*arguments(call), *filter(None, [operand_of(self.passes, call)])]
-        else:
-            operands = arguments(call) if training and self._is_opaque(call) else []
-        return any(
-            map(self.precision.may_be_half, operands)
-        ) and Effect.TRAINS not in self._effects(call)
-
     def _can_wrap(self, node: ast.AST) -> bool:
-        effects = self._effects(node)
+        effects = self.demand.effects(node)
         own = [call for call in find(ast.Call, node) if last_name(call.func) == "next"]
         if Effect.TRAINS in effects or (
             Effect.LOADS_DATA in effects and not (own and not blocks(node))
@@ -280,13 +183,13 @@ class Regions:
             for s in self.context.flow.calls.callees(c)
         ):
             return False
-        return not (self.protects_fp32 and self._has_fp32_work(node))
+        return not (self.demand.protects_fp32 and self.demand.has_fp32_work(node))
 
     def _casts_for_itself(self, function: Scope, call: ast.Call) -> bool:
         """The region goes inside a function that evaluates, or that alone knows the switch."""
         if function not in self.context.activity or not function.body:
             return False
-        if not self.casts.intersection(self.passes.effects_of(function)):
+        if not self.demand.casts.intersection(self.passes.effects_of(function)):
             return False
         if not self.switches.is_reachable(call):
             return True
@@ -303,9 +206,6 @@ class Regions:
             and self.switches.is_at_hand(function.body[-1])
         )
 
-    def _has_fp32_work(self, node: ast.AST) -> bool:
-        return bool(self._effects(node) & ({Effect.MATMUL, Effect.NETWORK} - self.casts))
-
     def _is_neutral(self, statement: ast.stmt) -> bool:
         """Whether it may share a region with its neighbours, though it needs none."""
         if isinstance(
@@ -315,7 +215,7 @@ class Regions:
         calls = find(ast.Call, statement)
         return (
             not self.context.events.of(statement)
-            and not self._effects(statement) - {Effect.MATMUL}
+            and not self.demand.effects(statement) - {Effect.MATMUL}
             and self._can_wrap(statement)
             and not any(isinstance(s, ast.With) for s in find(ast.stmt, statement))
             and not any(last_name(call.func) in ("numpy", "cpu") for call in calls)
@@ -331,7 +231,7 @@ class Regions:
                     else set()
                 )
                 wanted = Effect.TRAINS in effects or (
-                    effects & self.casts and not self._can_wrap(call)
+                    effects & self.demand.casts and not self._can_wrap(call)
                 )
                 if wanted and site.callee not in self.coverage.opened:
                     self.coverage.opened.append(site.callee)
@@ -342,7 +242,9 @@ class Regions:
             argument(call, 0, "loss") is node for call in self.context.events.scale_losses
         )
         # Other uses of half values get a `.float()` instead.
-        worth_it = self._effects(node) & self.casts or (is_loss and self._needs_casts(node))
+        worth_it = self.demand.effects(node) & self.demand.casts or (
+            is_loss and self.demand.needs_casts(node)
+        )
         if (
             isinstance(node, ast.expr)
             and worth_it
@@ -354,11 +256,11 @@ class Regions:
             return
         if (
             isinstance(node, ast.Call)
-            and self._consumes_half(node, statement_of(node) in self.training)
-            and self.protects_fp32
-            and self._has_fp32_work(node)
+            and self.demand.consumes_half(node, statement_of(node) in self.demand.training)
+            and self.demand.protects_fp32
+            and self.demand.has_fp32_work(node)
             and self.passes.kind(node) in (Kind.CRITERION, Kind.NETWORK)
-            and not (self.passes.kind(node) is Kind.NETWORK and Effect.NETWORK in self.casts)
+            and not (self.passes.kind(node) is Kind.NETWORK and Effect.NETWORK in self.demand.casts)
         ):
             self._widen_arguments(node)
         if isinstance(node, ast.Lambda | ast.IfExp | ast.BoolOp | Comprehension) or isinstance(
@@ -371,8 +273,8 @@ class Regions:
 
     def _widen_arguments(self, call: ast.Call) -> None:
         """Of a module that ran in fp32 at O2, and that stays outside the region."""
-        for given in filter(self.precision.may_be_half, arguments(call)):
-            tensors = self.precision.tensors
+        for given in filter(self.demand.precision.may_be_half, arguments(call)):
+            tensors = self.demand.precision.tensors
             bindings = reaching(given) if isinstance(given, ast.Name) else []
             if not (
                 tensors.is_floating(given)
@@ -421,13 +323,13 @@ class Regions:
             self._leave_in_fp32(nodes[0])
             return None
         autocast = self.context.spell.autocast(nodes[0], enabled)
-        if any(Effect.WRITES_WEIGHTS in self._effects(node) for node in nodes):
+        if any(Effect.WRITES_WEIGHTS in self.demand.effects(node) for node in nodes):
             autocast = autocast[:-1] + ", cache_enabled=False)"
         return autocast
 
     def _leave_in_fp32(self, node: ast.AST) -> None:
         scope = scope_of(statement_of(node))
-        if statement_of(node) in self.training:
+        if statement_of(node) in self.demand.training:
             raise Obstacle(
                 codes.FORWARD_NOT_FOUND,
                 node,
@@ -451,7 +353,7 @@ class Regions:
                 f"`{scope.name}` casts to half by hand, but cannot be told whether mixed"
                 " precision is on",
             )
-        if self._effects(node) & {Effect.MODEL}:
+        if self.demand.effects(node) & {Effect.MODEL}:
             message = (
                 f"this pass now runs in fp32: nothing in `{scope.name}` tells whether mixed"
                 " precision is on"
@@ -477,7 +379,7 @@ class Regions:
         )
         is_always = len(self.context.flow.values(calls[0].func)) == 1
         direct = is_always and any(item.context_expr is calls[0] for item in block.items)
-        if not self._effects(block) & self.casts or (
+        if not self.demand.effects(block) & self.demand.casts or (
             direct and (switch is None or isinstance(switch, ast.Constant))
         ):
             self.coverage.regions.append(block)
@@ -503,12 +405,14 @@ class Regions:
         return True
 
     def _check_training_is_covered(self) -> None:
-        for sliced in self.slices.values():
+        for sliced in self.demand.slices.values():
             for call in sliced.calls:
                 kind = self.passes.kind(call)
-                cast = kind is Kind.MODEL or (kind is Kind.NETWORK and Effect.NETWORK in self.casts)
+                cast = kind is Kind.MODEL or (
+                    kind is Kind.NETWORK and Effect.NETWORK in self.demand.casts
+                )
                 if (
-                    (cast or call in self.presumed)
+                    (cast or call in self.demand.presumed)
                     and self.coverage.is_outside(call)
                     and self.context.activity.covers(call)
                 ):
@@ -523,27 +427,6 @@ class Regions:
                         "this forward pass cannot be put in a region; give it a statement of"
                         " its own",
                     )
-
-
-_PLAIN_METHODS = frozenset(
-    {
-        "to",
-        "cuda",
-        "view",
-        "reshape",
-        "size",
-        "mean",
-        "sum",
-        "format",
-        "append",
-        "div",
-        "mul",
-        "add",
-        "type_as",
-        "div_",
-        "mul_",
-    }
-)
 
 
 def _is_grad_mode(item: ast.withitem) -> bool:

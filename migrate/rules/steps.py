@@ -20,7 +20,8 @@ from ..analysis.syntax import (
 )
 from ..edits import Line, Part
 from .context import Context, real_scope
-from .homes import Home, optimizer_at
+from .homes import Home
+from .optimizer_home import optimizer_at
 from .plan import Obstacle
 from .schedule import Schedule
 

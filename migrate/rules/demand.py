@@ -1,0 +1,125 @@
+"""Which code needs autocast: forward passes, and what computes a loss from their outputs."""
+
+import ast
+
+from .. import codes
+from ..analysis.passes import Effect
+from ..analysis.precision import Precision
+from ..analysis.slices import Slice, slice_of
+from ..analysis.syntax import (
+    argument,
+    arguments,
+    find,
+    last_name,
+    receiver,
+    statement_of,
+    unique,
+    within,
+)
+from ..analysis.tensors import operand_of
+from ..analysis.torch_ops import FLOATING, LOWERED, NEED_FP32, SHAPING
+from .bce import is_bce
+from .context import Context
+from .plan import Obstacle
+from .schedule import Schedule
+
+_PLAIN_METHODS = frozenset(
+    {"format", "append", "size", "div", "div_", "mul", "mul_", "add", "type_as"}
+)
+
+
+def loss_slices(context: Context, schedule: Schedule | None) -> dict[ast.AST, Slice]:
+    found: dict[ast.AST, Slice] = {}
+    for call in unique(event.node for event in schedule.backwards) if schedule else ():
+        assert isinstance(call, ast.Call)
+        scaled = call in context.events.scale_losses or context.flow.externals(call.func)
+        found[call] = slice_of(
+            context.passes, (argument(call, 0, "loss") if scaled else receiver(call)) or call
+        )
+    return found
+
+
+class Demand:
+    def __init__(
+        self,
+        context: Context,
+        precision: Precision,
+        slices: dict[ast.AST, Slice],
+        protects_fp32: bool,
+    ) -> None:
+        self.context = context
+        self.passes = context.passes
+        self.precision = precision
+        self.slices = slices
+        self.protects_fp32 = protects_fp32
+        """Matrix products outside the model ran in fp32, as at O2."""
+        only_model = all(i.halves_weights for i in context.setup.initializes)
+        self.casts = {Effect.MODEL} if only_model else {Effect.MODEL, Effect.NETWORK}
+        self.training = {statement for found in slices.values() for statement in found.statements}
+        self.presumed = self._presumed_passes()
+
+    def _presumed_passes(self) -> list[ast.Call]:
+        """Where no call behind a loss is known to be a network, the nearest unknown one must be."""
+        found: list[ast.Call] = []
+        known = {call: any(map(self.passes.is_pass, s.calls)) for call, s in self.slices.items()}
+        for backward, sliced in self.slices.items():
+            if known[backward]:
+                continue
+            unknown = [call for call in sliced.calls if self._is_opaque(call)]
+            if not unknown and not (sliced.complete and any(known.values())):
+                message = (
+                    "the forward pass behind this loss is not in sight, so it cannot be given"
+                    " autocast"
+                )
+                raise Obstacle(codes.FORWARD_NOT_FOUND, backward, message)
+            found += unknown
+        return found
+
+    def _is_opaque(self, call: ast.Call) -> bool:
+        name, flow = last_name(call.func), self.context.flow
+        if any(
+            n.startswith(("torch.", "builtins.", "numpy.", "math."))
+            for n in flow.externals(call.func)
+        ):
+            return False
+        return (
+            bool(arguments(call))
+            and name not in _PLAIN_METHODS | FLOATING | NEED_FP32 | SHAPING
+            and not hasattr(dict, name)
+        )
+
+    def effects(self, node: ast.AST) -> set[Effect]:
+        presumed = any(within(call, node) for call in self.presumed)
+        return self.passes.effects(node) | ({Effect.MODEL} if presumed else set())
+
+    def needs_casts(self, node: ast.AST) -> bool:
+        effects = self.effects(node)
+        if effects & self.casts:
+            return True
+        training = statement_of(node) in self.training
+        if training and Effect.MATMUL in effects and not self.protects_fp32:
+            return True
+        if any(
+            isinstance(n.op, ast.Pow) and training and self.precision.may_be_half(n.left)
+            for n in find(ast.BinOp, node)
+        ):
+            return True
+        return any(self.consumes_half(call, training) for call in find(ast.Call, node))
+
+    def consumes_half(self, call: ast.Call, training: bool) -> bool:
+        if is_bce(self.context.flow, call) or call in self.context.events.scale_losses:
+            return False
+        name = last_name(call.func)
+        callees = self.context.flow.calls.callees(call)
+        if self.passes.kind(call) is not None or (callees and (training or "loss" in name.lower())):
+            operands = arguments(call)
+        elif training and self.passes.is_torch_op(call) and name in NEED_FP32 | LOWERED:
+            operands = [*arguments(call), *filter(None, [operand_of(self.passes, call)])]
+        else:
+            operands = arguments(call) if training and self._is_opaque(call) else []
+        return any(map(self.precision.may_be_half, operands)) and Effect.TRAINS not in self.effects(
+            call
+        )
+
+    def has_fp32_work(self, node: ast.AST) -> bool:
+        return bool(self.effects(node) & ({Effect.MATMUL, Effect.NETWORK} - self.casts))

@@ -1,0 +1,77 @@
+"""A migration that someone began: Apex only serves a torch that is older than any we support."""
+
+import ast
+import re
+
+from ..analysis.apex_names import SCALE_LOSS, apex_aliases
+from ..analysis.bindings import reaching, sole_value
+from ..analysis.guards import scales_by_itself
+from ..analysis.setups import Setup
+from ..analysis.syntax import branches, find, root_name, statement_of, unparse
+from .plan import Plan
+
+_OLDEST_TORCH = (2, 4)
+
+
+def retire_apex_branches(setup: Setup) -> Plan | None:
+    """Keep the native branches alone, if the Apex ones can no longer be reached."""
+    plan = Plan()
+    for initialize in setup.initializes:
+        dead = [(b, t) for b, t in branches(initialize.call) if _on_new_torch(b.test) is (not t)]
+        if not dead or not isinstance(dead[-1][0], ast.If):
+            return None
+        _keep_other(plan, *dead[-1])
+    for call in setup.calls(SCALE_LOSS):
+        twins = [
+            (b, t)
+            for b, t in branches(call)
+            if any(map(scales_by_itself, find(ast.Call, *_other(b, t))))
+        ]
+        if not twins or not _is_two_way(*twins[0]):
+            return None
+        _keep_other(plan, *twins[0])
+    # What else is left must only have had `amp` from those branches, as a value that stays None.
+    for use in setup.uses:
+        root = root_name(use.node)
+        imports = [b for b in reaching(root) if b in apex_aliases(statement_of(b))] if root else []
+        if not plan.edits.is_dropped(use.node) and not all(map(plan.edits.is_dropped, imports)):
+            return None
+    return plan if setup.initializes else None
+
+
+def _other(branch: ast.If | ast.IfExp, truth: bool) -> list[ast.stmt]:
+    return (branch.orelse if truth else branch.body) if isinstance(branch, ast.If) else []
+
+
+def _is_two_way(branch: ast.If | ast.IfExp, truth: bool) -> bool:
+    """Whether the test chooses between Apex and the native scaler, and asks nothing else."""
+    return bool(re.search(r"scaler|apex|native|version", unparse(branch.test), re.I)) and bool(
+        _other(branch, truth)
+    )
+
+
+def _keep_other(plan: Plan, branch: ast.If | ast.IfExp, truth: bool) -> None:
+    assert isinstance(branch, ast.If)
+    plan.edits.keep_only(branch, _other(branch, truth))
+
+
+def _on_new_torch(test: ast.expr) -> bool | None:
+    """What a test of torch's version or features gives today."""
+    test = sole_value(test)
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        inner = _on_new_torch(test.operand)
+        return None if inner is None else not inner
+    if re.fullmatch(
+        r"hasattr\(torch(\.cuda)?(\.amp)?, '(amp|autocast|GradScaler)'\)", unparse(test)
+    ):
+        return True
+    if not (
+        isinstance(test, ast.Compare)
+        and len(test.ops) == 1
+        and "torch.__version__" in unparse(test.left)
+    ):
+        return None
+    version = re.search(r"'(\d+)\.(\d+)", unparse(test.comparators[0]))
+    if version is None or (int(version[1]), int(version[2])) >= _OLDEST_TORCH:
+        return None
+    return {ast.Gt: True, ast.GtE: True, ast.Lt: False, ast.LtE: False}.get(type(test.ops[0]))

@@ -1,0 +1,181 @@
+"""The scaler as an attribute of the optimizer, which crosses any interface unchanged."""
+
+import ast
+
+from .. import codes
+from ..analysis.bindings import reaching_at
+from ..analysis.events import Slots
+from ..analysis.modules import Scope, scope_of, text_of
+from ..analysis.setups import scaled_optimizers
+from ..analysis.syntax import (
+    Function,
+    branches,
+    common_run,
+    dotted,
+    enclosing_statements,
+    end,
+    is_docstring,
+    last_name,
+    loops_around,
+    parameters,
+    parent,
+    root_name,
+    start,
+    unique,
+)
+from .context import Context, real_scope
+from .homes import NAMES, Home, Need
+from .plan import Obstacle
+
+
+class OptimizerHome(Home):
+    def __init__(self, context: Context, scalers: list[Slots], needs: list[Need]) -> None:
+        super().__init__(context, scalers, needs)
+        spellings = ("scaler", "grad_scaler", "amp_scaler")
+        optimizer_classes = [
+            site.callee.module
+            for optimizer in context.setup.own_optimizers
+            for call in context.setup.optimizers.constructions(optimizer)
+            for site in context.flow.calls.resolved(call)
+            if site.callee.name == "__init__"
+        ]
+        self.attribute = next(
+            s
+            for s in spellings
+            if s == spellings[-1] or all(s not in m.attributes for m in optimizer_classes)
+        )
+        self._fetched: dict[tuple[Scope, str], tuple[str, list[ast.AST]]] = {}
+        self._handed_down: set[Scope] = set()
+
+    def reaches(self, node: ast.AST) -> bool:
+        return any(self.optimizer_at(node, served) for served in self.scalers)
+
+    def at(self, node: ast.AST, scaler: int, optimizer: ast.expr | None = None) -> str:
+        scope = real_scope(node)
+        if scope in self.scopes and self._creates(scope, scaler):
+            self.uses.append(node)
+            return self.names[scaler]
+        shared = len(self.scalers) == 1
+        holder = self.optimizer_at(node, self.scalers[scaler]) if shared or not optimizer else None
+        holder = holder or optimizer
+        if holder is None:
+            return self._hand_down(node, scaler)
+        spelled = text_of(holder)
+        if not self._is_steady(holder, node):
+            return self._lookup(node, spelled)
+        if (scope, spelled) not in self._fetched:
+            generic = any(len(n.scalers) > 1 for n in self.needs if real_scope(n.node) is scope)
+            name = self.context.new_local(
+                node, *(NAMES if generic else (self.names[scaler], *NAMES[1:]))
+            )
+            self._fetched[scope, spelled] = name, []
+        self._fetched[scope, spelled][1].append(node)
+        return self._fetched[scope, spelled][0]
+
+    def finish(self) -> None:
+        for (_, optimizer), (name, uses) in self._fetched.items():
+            first = common_run(uses)[0]
+            loops = [s for s in enclosing_statements(first) if s in loops_around(first)]
+            statement = loops[-1] if loops else first
+            line = f"{name} = {self._lookup(statement, optimizer)}"
+            self.context.edits.before(statement, line, above_comments=True)
+
+    def optimizer_at(self, node: ast.AST, slots: Slots) -> ast.expr | None:
+        return optimizer_at(self.context, node, slots)
+
+    def _creates(self, scope: Scope, scaler: int) -> bool:
+        groups = (self.context.events.optimizers[slot] for slot in self.scalers[scaler])
+        return any(optimizer.initialize.scope is scope for group in groups for optimizer in group)
+
+    def _is_steady(self, holder: ast.expr, node: ast.AST) -> bool:
+        """Whether the expression means the same from the start of its function to the end."""
+        scope, root = real_scope(node), root_name(holder)
+        if root is None or not dotted(holder):
+            return False
+        stores = scope.module.attributes.get(last_name(holder), []) if root is not holder else []
+        bindings = scope.bindings.get(root.id, [])
+        top = enclosing_statements(node)[-1]
+        events = [*bindings, *self.context.activity.after.get(scope, ())]
+        early = all(isinstance(event, ast.arg) or end(event) < start(top) for event in events)
+        return early and not any(
+            isinstance(s.ctx, ast.Store) and scope_of(s) is scope for s in stores
+        )
+
+    def _lookup(self, node: ast.AST, optimizer: str) -> str:
+        scale_losses = self.context.events.scale_losses
+        # An unconditional `scale_loss` could only ever run after `initialize`.
+        certain = any(real_scope(call) is real_scope(node) for call in scale_losses) and not any(
+            any(branch.orelse for branch, _ in branches(call)[:1]) for call in scale_losses
+        )
+        if certain:
+            return f"{optimizer}.{self.attribute}"
+        key = self.context.spell.quoted(node, f'"{self.attribute}"')
+        return f"getattr({optimizer}, {key}, {self.context.spell.scaler(node, 'False')})"
+
+    def _hand_down(self, node: ast.AST, scaler: int) -> str:
+        """To a function that has no optimizer, such as one that saves a checkpoint."""
+        scope, calls = real_scope(node), self.context.flow.calls
+        sites = self.context.activity.callers(scope) if isinstance(scope.node, Function) else []
+        if not sites or not all(
+            site.direct and len(calls.callees(site.call)) == 1 for site in sites
+        ):
+            message = (
+                f"`{scope.name}` needs the scaler, but has no optimizer and no caller to pass it"
+            )
+            raise Obstacle(codes.SCALER_OUT_OF_REACH, node, message)
+        name = self.names[scaler]
+        if scope not in self._handed_down and isinstance(scope.node, Function):
+            self._handed_down.add(scope)
+            self.context.edits.add_parameter(scope.node, f"{name}=None")
+            if self.context.events.trains(scope) or len(sites) < len(calls.callers(scope)):
+                first = next((s for s in scope.body if not is_docstring(s)), scope.body[-1])
+                fallback = f"{name} = {name} or {self.context.spell.scaler(first, 'False')}"
+                self.context.edits.before(first, fallback, above_comments=True)
+            for site in sites:
+                self.context.edits.add_argument(site.call, f"{name}={self.at(site.call, scaler)}")
+        return name
+
+
+def optimizer_at(context: Context, node: ast.AST, slots: Slots) -> ast.expr | None:
+    """An expression of the node's function that is one of these optimizers, and is valid there."""
+    scope, events = real_scope(node), context.events
+    named = [e for call in events.scale_losses for e in scaled_optimizers(call)]
+    named += [mention.value for mention in context.setup.step_mentions]
+    named += [e for i in context.setup.initializes for e in i.optimizers if dotted(e)]
+    words = {last_name(expression) for expression in named}
+    if isinstance(scope.node, Function):
+        words |= {parameter.arg for parameter in parameters(scope.node) if "opt" in parameter.arg}
+    mentions = [mention for word in sorted(words) for mention in scope.module.mentions(word)]
+    usable = []
+    for candidate in unique([*named, *mentions]):
+        home, root = real_scope(candidate), root_name(candidate)
+        related = home is scope or (home.owner_class is scope.owner_class and scope.self_parameter)
+        if not (related and root and dotted(candidate)):
+            continue
+        if home is not scope and not (scope.self_parameter and root.id == scope.self_parameter.arg):
+            continue
+        found = events.slots(candidate)
+        bindings = reaching_at(root.id, node)
+        looped = any(
+            isinstance(parent(binding), ast.For | ast.comprehension) for binding in bindings
+        )
+        if (
+            found
+            and found <= slots
+            and bindings
+            and not looped
+            and not _is_list(context, candidate)
+        ):
+            usable.append(candidate)
+    # The optimizer that is initialized first is the least likely to be left out.
+    return min(
+        usable, key=lambda e: (min(events.slots(e)), real_scope(e) is not scope), default=None
+    )
+
+
+def _is_list(context: Context, expression: ast.expr) -> bool:
+    matches = context.setup.matching(expression)
+    several = len({o.index for o in matches}) > 1 and last_name(expression).endswith("s")
+    return several or any(
+        optimizer.is_list and last_name(expression).endswith("s") for optimizer in matches
+    )
