@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -82,7 +83,8 @@ def _is_autocast(tensor: torch.Tensor) -> bool:
     )
 
 
-def _wrap(function: Any, policy: _Policy) -> Any:
+def _wrap(function: Any, policy: _Policy, final: bool = False) -> Any:
+    """With `final`, autocast is off in the body, so that it cannot cast the arguments back."""
     if isinstance(function, staticmethod | classmethod):
         return type(function)(_wrap(function.__func__, policy))
 
@@ -94,10 +96,10 @@ def _wrap(function: Any, policy: _Policy) -> Any:
         if not tensors:
             return function(*args, **kwargs)
         convert = policy(tensors)
-        return function(
-            *(_converted(value, convert) for value in args),
-            **{name: _converted(value, convert) for name, value in kwargs.items()},
-        )
+        args = tuple(_converted(value, convert) for value in args)
+        kwargs = {name: _converted(value, convert) for name, value in kwargs.items()}
+        with torch.autocast(tensors[0].device.type, enabled=False) if final else nullcontext():
+            return function(*args, **kwargs)
 
     return with_casts
 
@@ -142,7 +144,9 @@ def _register(owner: object, name: str, policy: _Policy) -> None:
         if _registered[function] is policy:
             return
         function = vars(function)["__wrapped__"]
-    wrapper = _wrap(function, policy)
+    # In Apex the user's cast of one of torch's own functions won over the built-in one.
+    final = any(owner is each for each in (torch, torch.Tensor, torch.nn.functional))
+    wrapper = _wrap(function, policy, final)
     _registered[wrapper] = policy
     setattr(owner, name, binding(wrapper) if binding else wrapper)
 

@@ -21,7 +21,8 @@ def cast_weights(model: nn.Module, dtype: torch.dtype, keep_batchnorm_fp32: bool
         if not (keep_batchnorm_fp32 and isinstance(module, _BatchNorm) and module.affine):
             module._apply(convert, recurse=False)
         if dtype in HALF_DTYPES:
-            module._register_state_dict_hook(_save_as_float32)
+            # Through the base class, since scripted modules hide this method.
+            nn.Module._register_state_dict_hook(module, _save_as_float32)  # type: ignore[no-untyped-call]
 
 
 def cast_forward(model: nn.Module, inputs: torch.dtype | None, outputs: torch.dtype) -> None:

@@ -32,7 +32,7 @@ def switch_on(model_devices: set[str], allow_banned: bool = False) -> None:
         _reach.install(_undo)
         _op_rules.patch_functions(_undo)
     for device in sorted((wanted or {"cpu"}).difference(_casting.devices)):
-        _undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+        _undo.callback(torch.set_autocast_enabled, device, False)
         _undo.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
         _op_rules.register_kernels(_undo, device)
         if device == "cpu":
@@ -44,7 +44,7 @@ def switch_on(model_devices: set[str], allow_banned: bool = False) -> None:
         register(owner, name)
     _queued.clear()
     _casting.enable_in_this_thread()
-    _reach.outlive_open_regions(_undo)
+    _reach.outlive_open_regions()
 
 
 def switch_off() -> None:

@@ -58,6 +58,9 @@ def attach(optimizer: Any, master_weights: bool) -> None:
         _override(stash, "zero_grad", _zero_grad)
         _override(stash, "add_param_group", _add_param_group)
         _override(stash, "load_state_dict", _load_state_dict)
+        # Scripts that save and restore the masters themselves call these.
+        optimizer._lazy_init_maybe_master_weights = stash.prepare
+        optimizer._master_params_to_model_params = stash.copy_masters_to_model
     elif any(param.dtype in HALF_DTYPES for param in stash.params()):
         _fit_to_half_weights(optimizer)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -37,10 +38,16 @@ def spare_data_loading(undo: ExitStack) -> None:
     wrap(undo, _BaseDataLoaderIter, "__next__", _load_data)
 
 
-def outlive_open_regions(undo: ExitStack) -> None:
+def outlive_open_regions() -> None:
     """A `torch.autocast` block around `initialize` would switch the casts off as it ends."""
-    if _open_regions():
-        wrap(undo, torch.autocast, "__exit__", _leave_region)
+    if not _open_regions():
+        return
+    # torch keeps no list of regions. Those already closed overwrite these fields on entry.
+    for region in gc.get_objects():
+        if issubclass(type(region), torch.autocast):
+            region.prev_cache_enabled = False
+            if getattr(region, "device", None) in _casting.devices:
+                region.prev, region.prev_fastdtype = True, torch.float16
 
 
 def _run_engine(original: _Original, *args: Any, **kwargs: Any) -> Any:
@@ -69,14 +76,6 @@ def _run_thread(original: _Original, thread: threading.Thread) -> None:
 def _load_data(original: _Original, loader: object) -> Any:
     with _casting.switched(["cpu"], False):
         return original(loader)
-
-
-def _leave_region(original: _Original, *args: Any) -> Any:
-    was_casting_before = _casting.active_devices()
-    result = original(*args)
-    if was_casting_before and not _open_regions():
-        _casting.enable_in_this_thread()
-    return result
 
 
 def _open_regions() -> int:
