@@ -90,11 +90,10 @@ class FusedNovoGrad(FusedOptimizer):
             previous = torch.stack(known).to(current)
         else:
             previous = torch.zeros_like(current) if group["init_zero"] else current
-        running: torch.Tensor
         if is_l2:
-            running = (beta2 * previous.square() + (1 - beta2) * current.square()).sqrt()
+            running = current.square().lerp(previous.square(), beta2).sqrt()
         else:
-            running = beta2 * previous + (1 - beta2) * current
+            running = current.lerp(previous, beta2)
         for param, norm in zip(batch.params, running.unbind(), strict=True):
             self.state[param]["grad_norm"] = norm
         return running

@@ -2,6 +2,7 @@
 
 # No postponed annotations: torch compares those of a communication hook with its own types.
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,6 +20,13 @@ class _Reduction:
     predivide_factor: float
     in_float32: bool
     enabled: bool = True
+    # Whether the next backward pass is torch's to handle: it reduces one for each forward pass.
+    left_to_torch: bool = False
+
+    def prepare(self, grads: Tensor) -> Tensor:
+        """This rank's share of the sum. Dividing first keeps half gradients from overflowing."""
+        share = grads.float() if self.in_float32 else grads
+        return share.div_(dist.get_world_size() if self.average else self.predivide_factor)
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -65,12 +73,17 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._reduction = _Reduction(
             gradient_average, gradient_predivide_factor, allreduce_always_fp32
         )
-        self.register_comm_hook(self._reduction, _reduce_bucket)
+        self._attach_hooks()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        # A copy has a new reducer, which has no hook.
-        self.register_comm_hook(self._reduction, _reduce_bucket)
+        # A copy has new parameters and a new reducer, with no hooks.
+        self._attach_hooks()
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._reduction.left_to_torch = True
+        return super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
 
     def enable_allreduce(self) -> None:
         self._reduction.enabled = True
@@ -79,18 +92,54 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Keep gradients local. Unlike `no_sync`, this may be switched after the forward pass."""
         self._reduction.enabled = False
 
+    def _attach_hooks(self) -> None:
+        self._reduction.left_to_torch = False
+        self.register_comm_hook(self._reduction, _reduce_bucket)
+        params = [param for param in self.module.parameters() if param.requires_grad]
+        hook = _OtherBackwardPasses(self._reduction, params)
+        for param in params:
+            handle = param.register_post_accumulate_grad_hook(hook)
+            weakref.finalize(self, handle.remove)
+
+
+class _OtherBackwardPasses:
+    """Reduces after a second backward pass, or one that bypassed the wrapper, as Apex did.
+
+    Torch leaves such gradients local without a word, and the ranks drift apart.
+    """
+
+    def __init__(self, reduction: _Reduction, params: list[nn.Parameter]) -> None:
+        self.reduction = reduction
+        self.params = params
+        self.queued_pass: int | None = None
+
+    def __call__(self, param: Tensor) -> None:
+        if self.reduction.left_to_torch or not self.reduction.enabled:
+            return
+        this_pass = torch._C._current_graph_task_id()
+        if this_pass != self.queued_pass:
+            self.queued_pass = this_pass
+            torch.autograd.Variable._execution_engine.queue_callback(self._reduce_all)
+
+    def _reduce_all(self) -> None:
+        flat_dist_call([each.grad for each in self.params if each.grad is not None], self._reduce)
+
+    def _reduce(self, grads: Tensor) -> None:
+        total = self.reduction.prepare(grads)
+        dist.all_reduce(total)
+        grads.copy_(total)
+
 
 def _reduce_bucket(reduction: _Reduction, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     grads = bucket.buffer()
+    if bucket.is_last():
+        reduction.left_to_torch = False
     if not reduction.enabled:
         devices = [] if grads.device.type == "cpu" else [grads.device]
         unchanged: torch.futures.Future[Tensor] = torch.futures.Future(devices=list(devices))
         unchanged.set_result(grads)
         return unchanged
-    total = grads.float() if reduction.in_float32 else grads
-    # Dividing before the sum keeps half gradients from overflowing in it.
-    total.div_(dist.get_world_size() if reduction.average else reduction.predivide_factor)
-    summed = dist.all_reduce(total, async_op=True).get_future()
+    summed = dist.all_reduce(reduction.prepare(grads), async_op=True).get_future()
     reduced: torch.futures.Future[Tensor] = summed.then(lambda done: grads.copy_(done.value()[0]))
     return reduced
 

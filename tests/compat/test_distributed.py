@@ -53,8 +53,12 @@ def test_reduction_options(ranks):
         "accumulated": 3,
         "unused": [1.5, 1.5],
         "reducer": 1.5,
+        "second backward": 3,
+        "bypassed": [3, 3],
     }
-    assert [rank["reductions"] for rank in ranks] == [{**shared, "disabled": n} for n in (1, 2)]
+    for local, rank in enumerate(ranks, start=1):
+        unreduced = dict.fromkeys(["disabled", "no_sync", "unwrapped"], local)
+        assert rank["reductions"] == shared | unreduced
 
 
 def test_sync_batchnorm_matches_batchnorm_on_the_whole_batch(ranks):
