@@ -247,6 +247,14 @@ LEVEL_TYPO = _code(
     trained. It now means autocast, like every level but "O0".""",
 )
 
+HALF_OUTPUTS = _code(
+    "AMP212",
+    "half-outputs",
+    """At O2 and O3 Apex cast the model's outputs to fp32 before the loss saw them. Here they are
+    not known to be plain tensors, so no `.float()` was added. torch's own losses cast for
+    themselves, but a hand-written sigmoid or clamp before them now rounds in half precision.""",
+)
+
 # 3xx: the rest of Apex.
 
 OTHER_APEX = _code(
@@ -261,7 +269,8 @@ REPLACED_BY_TORCH = _code(
     "replaced-by-torch",
     """torch has the same thing, and the arguments were adjusted to keep Apex's behaviour:
     DistributedDataParallel does not broadcast buffers, AdamW gets Apex's weight decay of 0, and
-    RMSNorm gets Apex's epsilon.""",
+    RMSNorm gets Apex's epsilon. State dicts load as before. A checkpoint that pickled whole
+    modules names Apex's classes: open it under `ampmigrate run` and save its state dict.""",
 )
 REPLACED_BY_COMPAT = _code(
     "AMP303",

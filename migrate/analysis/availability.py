@@ -35,7 +35,14 @@ class Availability:
             home = scope_of(name).lookup(name.id)
             bindings = home.bindings.get(name.id, []) if home else []
             constants = [assigned_value(binding) for binding in bindings]
-            live = [b for b in bindings if not any(within(b, h) for h in guard.handlers)]
+            handlers = [handler for other in self.guards for handler in other.handlers]
+            live = [b for b in bindings if not any(within(b, handler) for handler in handlers)]
+            if any(
+                isinstance(a, ast.ExceptHandler | ast.If) and within(a, guard)
+                for b in live
+                for a in local_ancestors(b)
+            ):
+                continue
             if not live or not all(isinstance(constant(c), bool) for c in constants):
                 continue
             last = max(live, key=start)

@@ -50,6 +50,12 @@ def reaching_at(identifier: str, use: ast.AST) -> list[ast.AST]:
     return _ordered(local, use, max(certain, key=start))
 
 
+def is_certainly_bound(identifier: str, use: ast.AST) -> bool:
+    """On every path to the use. A name of an outer scope is taken to be."""
+    bindings = reaching_at(identifier, use)
+    return any(scope_of(b) is not scope_of(use) or _always_precedes(b, use) for b in bindings)
+
+
 def _ordered(bindings: list[ast.AST], use: ast.AST, last_certain: ast.AST | None) -> list[ast.AST]:
     repeating = [
         loop for loop in loops_around(use) if not (last_certain and within(last_certain, loop))

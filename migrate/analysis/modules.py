@@ -101,6 +101,13 @@ class Module:
         return LINE.findall(self.source.text)
 
     @cached_property
+    def scopes(self) -> list[Scope]:
+        found = [self.scope]
+        for scope in found:
+            found += scope.inner
+        return found
+
+    @cached_property
     def classes(self) -> list[ast.ClassDef]:
         found = (node for nodes in self.definitions.values() for node in nodes)
         return [node for node in found if isinstance(node, ast.ClassDef)]

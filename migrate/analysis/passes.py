@@ -147,13 +147,24 @@ class Passes:
 
     def _wraps_model(self, values: Values) -> bool:
         """A module of the project that was built around the model: `WithLoss(model, criterion)`."""
-        return any(
-            isinstance(x, v.Instance)
-            and x.site is not None
-            and self.is_module_class(x.node)
-            and any(map(self.is_model, arguments(x.site)))
-            for x in values
-        )
+        for value in values:
+            if (
+                isinstance(value, v.Instance)
+                and value.site
+                and any(map(self.is_model, arguments(value.site)))
+            ):
+                forward = self.flow.classes.method(value.node, "forward")
+                if forward and any(self.is_part_of_model(call.func) for call in forward.calls):
+                    return True
+            elif (
+                isinstance(value, v.Returned)
+                and value.call.args
+                and self.is_model(value.call.args[0])
+            ):
+                makers = self.flow.externals(value.call.func)
+                if any(re.search(r"\.\w*(Learner|Wrapper|Model)$", maker) for maker in makers):
+                    return True
+        return False
 
     def is_torch_op(self, call: ast.Call) -> bool:
         """A function of torch, or a method of something that is not the project's."""
@@ -243,7 +254,8 @@ class Passes:
     def is_model_call(self, call: ast.Call) -> bool:
         """`model(x)` itself, whose outputs Apex cast back to fp32 at O2 and O3."""
         callee = receiver(call, "forward") or call.func
-        return self.kind(call) is Kind.MODEL and self.is_model(callee)
+        whole = self.is_model(callee) or self._wraps_model(self.flow.values(callee))
+        return self.kind(call) is Kind.MODEL and whole
 
 
 def is_data_loop(loop: ast.For | ast.AsyncFor | ast.While) -> bool:

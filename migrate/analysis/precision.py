@@ -15,7 +15,7 @@ from .torch_ops import FLOATING, LOSSES, LOWERED, NOT_HALF, RANKING, WIDENED_ON_
 
 _COLLECTING = frozenset({"list", "tuple", "zip", "enumerate", "sum", "dict", "reversed", "sorted"})
 _FLOATING_NAME = re.compile(
-    r"logit|score|prob|feat|emb|hidden|att(n|ention)|box|mel_|heatmap", re.I
+    r"logit|score|prob|feat|emb|hidden|att(n|ention)|box|mel_|align|_gen$|heatmap", re.I
 )
 
 
@@ -153,7 +153,7 @@ class Precision:
                 yield Half.FLOATING
             elif self.passes.is_unknown_method(call):
                 yield Half.OPAQUE
-            elif index is None or floating is None:
+            else:
                 yield Half.OUTPUT if index is None and floating is None else Half.PART
         elif kind is Kind.CRITERION:
             return
@@ -166,7 +166,8 @@ class Precision:
                 return
             if name in WIDENED_ON_CUDA and self.cuda_rules:
                 return
-            operands = arguments(call) if name in LOWERED | {"grad", "where"} else []
+            mixes = name in LOWERED | {"where"} or self.passes.is_backward(call)
+            operands = arguments(call) if mixes else []
             yield from ((x, None) for x in (operand_of(self.passes, call), *operands) if x)
 
 

@@ -137,7 +137,11 @@ class Project:
             return self._descend(max(outside_packages or visible, key=_depth), parts[1:])
         # Scripts extend sys.path, and src layouts get installed: take the nearest namesake.
         if b"sys.path" not in self.tree.raw(importer):
-            tops = [top for top in tops if top.parent / "__init__.py" not in self._files]
+            tops = [
+                t
+                for t in tops
+                if t.parent.parent == folder or t.parent / "__init__.py" not in self._files
+            ]
         nearest = max(
             tops, key=lambda top: (shared_folders(top, folder), -_depth(top)), default=None
         )

@@ -9,6 +9,7 @@ from .flow import Flow
 from .modules import module_of, scope_of
 from .syntax import argument, constant, dotted, last_name, parent, unique
 
+_MAX_CONFIG_FILES = 300
 _BOOL_CALLS = frozenset({"bool", "hasattr", "isinstance", "is_available", "is_enabled"})
 
 
@@ -58,7 +59,23 @@ class Settings:
                 found += [
                     constant(assigned_value(t)) for t in targets if isinstance(t.ctx, ast.Store)
                 ]
-        return [value for value in found if value is not ...]
+        found = [value for value in found if value is not ...]
+        return found or self._configured_levels(last_name(setting))
+
+    def _configured_levels(self, name: str) -> list[object]:
+        """`opt_level: O2` in the project's YAML and JSON files."""
+        tree = self.flow.project.tree
+        entry = re.compile(rf"""\b{re.escape(name)}["']?\s*[:=]\s*["']?(O[0-3])\b""".encode())
+        files = (
+            [path for path in tree.other_files if path.suffix in (".yaml", ".yml", ".json")]
+            if name
+            else []
+        )
+        return [
+            level.decode()
+            for path in files[:_MAX_CONFIG_FILES]
+            for level in entry.findall(tree.raw(path))
+        ]
 
     def is_bool(self, expression: ast.expr, depth: int = 0) -> bool:
         """Whether it is surely True or False: autocast rejects 1, None and "O1"."""

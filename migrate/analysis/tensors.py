@@ -21,7 +21,7 @@ from .torch_ops import FLOATING, LOSSES, LOWERED, NOT_HALF, RANKING, RETURNS_TUP
 
 _INTEGER_NAME = re.compile(
     r"(^|_)(ids?|idxs?|inds?|ind(ex|ices)|lens?|lengths?|sizes?|labels?|tokens?|tags?|counts?"
-    r"|correct|class(es)?|cls|targets?|n|num|hyps?)($|_)",
+    r"|correct|class(es)?|cls|targets?|gts?|n|num|hyps?)($|_)",
     re.I,
 )
 _CONTAINER_METHODS = frozenset({"values", "items", "get", "pop", "split", "chunk", "unbind"})
@@ -30,7 +30,9 @@ _MAX_DEPTH = 12
 
 def has_integer_name(node: ast.AST) -> bool:
     name = last_name(node)
-    return bool(_INTEGER_NAME.search(name)) and not re.search(r"logit|score|prob|emb|feat", name)
+    return bool(_INTEGER_NAME.search(name)) and not re.search(
+        r"logit|score|prob|emb|feat|soft", name
+    )
 
 
 class Tensors:

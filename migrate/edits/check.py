@@ -29,10 +29,7 @@ def fault_in(module: Module, text: str) -> str | None:
 
 def _was_bound(module: Module, name: str) -> bool:
     """False for a name that only a star import could have supplied."""
-    scopes = [module.scope]
-    for scope in scopes:
-        scopes += scope.inner
-    return any(name in scope.bindings for scope in scopes)
+    return any(name in scope.bindings for scope in module.scopes)
 
 
 def _compile_error(text: str) -> str | None:

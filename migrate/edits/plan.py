@@ -178,7 +178,10 @@ class Edits:
 
     def _note_torch(self, node: ast.AST, lines: Sequence[Line]) -> None:
         parts = [part for line in lines for part in ((line,) if isinstance(line, str) else line)]
-        if any(isinstance(part, str) and "torch." in part for part in parts):
+        if any(
+            isinstance(part, str) and "torch." in part and not part.startswith("from ")
+            for part in parts
+        ):
             self.files[module_of(node)].torch_users[scope_of(node)] = None
 
     def _insert(self, node: ast.AST, offset: int, text: str) -> None:

@@ -287,7 +287,8 @@ class _Renderer:
             for line in clause.header + (clause.body if dropped and self._twin(clauses) else []):
                 remark = _remark(line)
                 known = any(remark in other for other in lines + remarks)
-                if remark and not known and not _ABOUT_APEX.search(remark):
+                is_code = re.search(r"\w\(|\w\.\w| = ", remark)
+                if remark and not is_code and not known and not _ABOUT_APEX.search(remark):
                     remarks.append(indent + remark + self.newline)
         return remarks + lines if lines else []
 

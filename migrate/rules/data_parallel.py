@@ -36,7 +36,9 @@ def why_not_torch_ddp(project: Project, use: Reference, setups: list[Setup]) -> 
                 passes, argument(backward, 0, "loss") or backward, through_detach=False
             )
             calls = [call for call in sliced.calls if passes.kind(call) is Kind.MODEL]
-            if not calls or any(
+            if not calls:
+                return "we cannot see that every backward pass follows a call of the wrapper"
+            if any(
                 ".module" in unparse(call.func) or not passes.is_model_call(call) for call in calls
             ):
                 return "training bypasses the wrapper, so torch's would not synchronise"

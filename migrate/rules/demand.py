@@ -1,9 +1,12 @@
 """Which code needs autocast: forward passes, and what computes a loss from their outputs."""
 
 import ast
+import re
 
 from .. import codes
-from ..analysis.passes import Effect
+from ..analysis.events import Act
+from ..analysis.modules import scope_of
+from ..analysis.passes import Effect, Kind
 from ..analysis.precision import Precision
 from ..analysis.slices import Slice, slice_of
 from ..analysis.syntax import (
@@ -16,13 +19,14 @@ from ..analysis.syntax import (
     unique,
     within,
 )
-from ..analysis.tensors import operand_of
+from ..analysis.tensors import is_torch_loss, operand_of
 from ..analysis.torch_ops import FLOATING, LOWERED, NEED_FP32, SHAPING
 from .bce import is_bce
 from .context import Context
 from .plan import Obstacle
 from .schedule import Schedule
 
+_ABOUT_DATA = re.compile(r"(?i:loader|dataset|tqdm|cuda|device|collate|tokeniz|sampler)|^[A-Z]")
 _PLAIN_METHODS = frozenset(
     {"format", "append", "size", "div", "div_", "mul", "mul_", "add", "type_as"}
 )
@@ -56,6 +60,7 @@ class Demand:
         only_model = all(i.halves_weights for i in context.setup.initializes)
         self.casts = {Effect.MODEL} if only_model else {Effect.MODEL, Effect.NETWORK}
         self.training = {statement for found in slices.values() for statement in found.statements}
+        self.may_halve = any(i.levels & {"O2", "O3"} for i in context.setup.initializes)
         self.presumed = self._presumed_passes()
 
     def _presumed_passes(self) -> list[ast.Call]:
@@ -86,6 +91,7 @@ class Demand:
             bool(arguments(call))
             and name not in _PLAIN_METHODS | FLOATING | NEED_FP32 | SHAPING
             and not hasattr(dict, name)
+            and not _ABOUT_DATA.search(name)
         )
 
     def effects(self, node: ast.AST) -> set[Effect]:
@@ -94,6 +100,10 @@ class Demand:
 
     def needs_casts(self, node: ast.AST) -> bool:
         effects = self.effects(node)
+        acts = self.context.events.acts_of(scope_of(statement_of(node)))
+        if self.may_halve and Act.FOREIGN_STEP in acts and Act.BACKWARD not in acts:
+            # At O2 a network that Apex never saw trained in fp32, and it has no scaler.
+            return Effect.MODEL in effects
         if effects & self.casts:
             return True
         training = statement_of(node) in self.training
@@ -109,6 +119,9 @@ class Demand:
     def consumes_half(self, call: ast.Call, training: bool) -> bool:
         if is_bce(self.context.flow, call) or call in self.context.events.scale_losses:
             return False
+        is_loss = self.passes.kind(call) is Kind.CRITERION or is_torch_loss(self.passes, call)
+        if training and is_loss and len(arguments(call)) > 1 and not self.protects_fp32:
+            return Effect.TRAINS not in self.effects(call)
         name = last_name(call.func)
         callees = self.context.flow.calls.callees(call)
         if self.passes.kind(call) is not None or (callees and (training or "loss" in name.lower())):

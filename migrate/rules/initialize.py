@@ -88,7 +88,7 @@ def _report(context: Context, initialize: Initialize) -> None:
         context.plan.note(
             codes.SCALE_LIMITS,
             call,
-            f"GradScaler has no `{limits[0]}`: the scale may now pass that limit",
+            f"GradScaler has no `{'` or `'.join(limits)}`: the scale is now unbounded",
         )
     if (
         initialize.optimizers
@@ -346,7 +346,7 @@ class Creation:
     def _default_in_class(self, initialize: Initialize, scalers: list[int]) -> None:
         """Methods may run before, or without, the one that calls `initialize`."""
         assert isinstance(self.home, SelfHome) and self.home.owner
-        disabled = self.context.spell.scaler(initialize.call, "False")
+        disabled = self.context.spell.scaler(self.home.owner, "False")
         constructor = next(
             (m for m in body_scope(self.home.owner).inner if m.name == "__init__"), None
         )

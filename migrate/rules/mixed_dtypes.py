@@ -38,23 +38,21 @@ _BUFFERS = (
 
 def fix_mixed_dtypes(context: Context) -> None:
     halves_weights = any(i.halves_weights for i in context.setup.initializes)
-    for module in model_files(context):
+    for module in model_files(context, "einsum"):
         if not context.project.files_with("register_half_function"):
             _limit_masks(context, module)
         _cast_indexed_writes(context, module, halves_weights)
 
 
-def model_files(context: Context) -> list[Module]:
-    """Those that define the model's classes and their parts, and may have such code."""
+def model_files(context: Context, word: str) -> list[Module]:
+    """Those that define the model's classes, and those of its parts that have the word."""
     models = [
         x for i in context.setup.initializes for m in i.models for x in context.flow.values(m)
     ]
     classes = [x.node for x in models if isinstance(x, v.Instance)]
     own = unique(map(module_of, [*classes, context.setup.anchor]))
     project = context.project
-    parts = project.import_closure(map(module_of, classes)).intersection(
-        project.files_with("einsum")
-    )
+    parts = project.import_closure(map(module_of, classes)).intersection(project.files_with(word))
     return unique([*own, *filter(None, map(project.module, sorted(parts)))])
 
 

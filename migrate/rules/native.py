@@ -7,7 +7,7 @@ from ..analysis.apex_names import MASTER_PARAMS, SCALE_LOSS
 from ..analysis.availability import Availability
 from ..analysis.bindings import uses_of
 from ..analysis.events import Slots
-from ..analysis.modules import Module, scope_of
+from ..analysis.modules import Module
 from ..analysis.passes import Effect
 from ..analysis.precision import Precision
 from ..analysis.setups import Setup
@@ -24,7 +24,9 @@ from .demand import Demand, loss_slices
 from .half_finished import retire_apex_branches
 from .homes import Home, LocalHome, Need, ParameterHome, SelfHome
 from .initialize import Creation, check_initialize
-from .mixed_dtypes import fix_mixed_dtypes
+from .islands import keep_explicit_fp32
+from .mixed_dtypes import fix_mixed_dtypes, model_files
+from .model_outputs import model_outputs, widen_loss_inputs, widen_outputs
 from .optimizer_home import OptimizerHome
 from .plan import Obstacle, Plan
 from .readers import rewrite_early_readers, rewrite_master_params
@@ -35,7 +37,8 @@ from .schedule import Schedule, make_schedule
 from .steps import check_steps, rewrite_steps
 from .switches import Switches
 from .twins import merge_twins
-from .widening import model_outputs, widen_at_uses, widen_outputs
+from .unseen_passes import note_unseen_passes
+from .widening import widen_at_uses, widen_results
 
 _CALLED = (SCALE_LOSS, MASTER_PARAMS, state.STATE_DICT, state.LOAD_STATE_DICT)
 
@@ -193,14 +196,18 @@ def _forward_passes(context: Context, schedule: Schedule | None, home: Home | No
     protects_fp32 = halves_weights or (
         may_halve and any(_insists_on_fp32(context, s) for s in slices.values())
     )
-    widens = protects_fp32 or any("cast_model_outputs" in i.options for i in initializes)
+    # At O1 the cast is harmless, so a level chosen at run time gets it too.
+    widens = may_halve or any("cast_model_outputs" in i.options for i in initializes)
     outputs = model_outputs(context) if widens else []
     precision = Precision(context.passes, context.options.device == "cuda", frozenset(outputs))
-    training = {scope_of(s) for sliced in slices.values() for s in sliced.statements}
+
     demand = Demand(context, precision, slices, protects_fp32)
-    coverage = Regions(context, Switches(context, home, training), demand).place()
+    coverage = Regions(context, Switches(context, home, demand.training), demand).place()
     widen_outputs(context, outputs)
-    widen_at_uses(context, precision, coverage, widens)
+    widen_at_uses(context, precision, coverage, halves_weights)
+    widen_results(context, precision)
+    if any("O1" not in i.usual_levels and i.levels & {"O2", "O3"} for i in initializes):
+        widen_loss_inputs(context, precision, [call for s in slices.values() for call in s.calls])
     if (
         not coverage.regions
         and not any(f.code == codes.PASS_STAYS_FP32.id for f in context.plan.findings)
@@ -212,6 +219,9 @@ def _forward_passes(context: Context, schedule: Schedule | None, home: Home | No
         run_bce_in_fp32(context, modules, coverage.is_outside)
         restore_casts_in_backward(context, modules)
         fix_mixed_dtypes(context)
+        note_unseen_passes(context)
+    if coverage.regions and halves_weights:
+        keep_explicit_fp32(context, model_files(context, "float"), coverage.is_outside)
 
 
 def _no_pass_found(context: Context) -> None:

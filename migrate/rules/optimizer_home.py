@@ -11,12 +11,14 @@ from ..analysis.syntax import (
     Function,
     branches,
     common_run,
+    constant,
     dotted,
     enclosing_statements,
     end,
     is_docstring,
     last_name,
     loops_around,
+    may_follow,
     parameters,
     parent,
     root_name,
@@ -61,6 +63,8 @@ class OptimizerHome(Home):
         if holder is None:
             return self._hand_down(node, scaler)
         spelled = text_of(holder)
+        if isinstance(holder, ast.Name) and optimizer is None:
+            self._note_optional(holder, node)
         if not self._is_steady(holder, node):
             return self._lookup(node, spelled)
         if (scope, spelled) not in self._fetched:
@@ -80,6 +84,22 @@ class OptimizerHome(Home):
             line = f"{name} = {self._lookup(statement, optimizer)}"
             self.context.edits.before(statement, line, above_comments=True)
 
+    def _note_optional(self, holder: ast.Name, node: ast.AST) -> None:
+        for parameter in (b for b in reaching_at(holder.id, node) if isinstance(b, ast.arg)):
+            sites = self.context.activity.callers(scope_of(parameter))
+            for site in [
+                s
+                for s in sites
+                if s.direct
+                and constant(s.argument(parameter) or ast.Constant(None)) is None
+                and not s.spread_keywords()
+            ][:1]:
+                message = (
+                    f"with no optimizer to bring the scaler, `{site.callee.name}` now runs in"
+                    " fp32 here"
+                )
+                self.context.plan.note(codes.PASS_STAYS_FP32, site.call, message)
+
     def optimizer_at(self, node: ast.AST, slots: Slots) -> ast.expr | None:
         return optimizer_at(self.context, node, slots)
 
@@ -96,7 +116,10 @@ class OptimizerHome(Home):
         bindings = scope.bindings.get(root.id, [])
         top = enclosing_statements(node)[-1]
         events = [*bindings, *self.context.activity.after.get(scope, ())]
-        early = all(isinstance(event, ast.arg) or end(event) < start(top) for event in events)
+        early = all(
+            isinstance(event, ast.arg) or end(event) < start(top) or not may_follow(node, event)
+            for event in events
+        )
         return early and not any(
             isinstance(s.ctx, ast.Store) and scope_of(s) is scope for s in stores
         )

@@ -5,22 +5,28 @@ import re
 from collections.abc import Callable
 
 from .. import codes
-from ..analysis.apex_names import STAR_NAMES, apex_aliases, tried_aliases
+from ..analysis import values as v
+from ..analysis.apex_names import STAR_NAMES, apex_aliases, is_apex, tried_aliases
+from ..analysis.availability import Availability
 from ..analysis.bindings import reaching
-from ..analysis.modules import bound_name, module_of, scope_of
+from ..analysis.modules import Module, bound_name, module_of, scope_of
 from ..analysis.references import Reference
 from ..analysis.syntax import (
+    branches,
     constant,
     find,
     last_name,
     local_ancestors,
     parent,
     start,
+    statement_of,
     targets_in,
     unique,
 )
+from ..codes import Code
 from ..edits import Part
 from ..options import Options
+from ..results import Outcome
 from .data_parallel import why_not_torch_ddp
 from .fates import Fate
 from .imports import Destinations, Imports
@@ -29,6 +35,8 @@ _IN_COMPAT = {
     name for source, names in STAR_NAMES.items() if source != "apex.amp" for name in names
 } | {
     "apex",
+    "fused_layer_norm_affine",
+    "fused_rms_norm_affine",
     "LARC",
     "MixedFusedLayerNorm",
     "MixedFusedRMSNorm",
@@ -97,7 +105,7 @@ class Replacement:
             if name in ignored or (name in defaults and constant(value) == defaults[name]):
                 self.dropped.append(name)
             elif name not in kept:
-                raise NotTheSame(f"torch has nothing like its `{name}`")
+                raise NotTheSame(f"its `{name}` argument does not carry over to torch's")
 
     def must_be_called(self) -> None:
         above = parent(self.use.node)
@@ -110,12 +118,19 @@ class Replacement:
 
 class OtherApex:
     def __init__(
-        self, imports: Imports, fates: list[Fate], going: Destinations, options: Options
+        self,
+        imports: Imports,
+        availability: Availability,
+        fates: list[Fate],
+        going: Destinations,
+        options: Options,
     ) -> None:
         self.imports = imports
         self.project = imports.project
         self.plan = imports.plan
+        self.availability = availability
         self.fates = fates
+        self._reported: set[tuple[Module, str]] = set()
         self.going = going
         self.options = options
         self.rules: dict[str, Callable[[Reference], Replacement]] = {
@@ -129,6 +144,8 @@ class OtherApex:
         }
 
     def rewrite(self, references: list[Reference]) -> None:
+        # `isinstance(x, cfg.norm)` may mean another class too; the assignment is what changes.
+        references = [r for r in references if self._is_only_apex(r) and not self._is_dead(r)]
         # All uses of one class go the same way, or `isinstance` would stop matching.
         for symbol in unique(map(_symbol, references)):
             uses = [use for use in references if _symbol(use) == symbol]
@@ -144,6 +161,19 @@ class OtherApex:
                 for replacement in replacements:
                     self._apply(replacement, by_import=len({r.path for r in replacements}) == 1)
 
+    def _is_only_apex(self, use: Reference) -> bool:
+        values = self.imports.flow.values(use.node)
+        imported = isinstance(use.node, ast.Name) and any(
+            b in apex_aliases(statement_of(b)) for b in reaching(use.node)
+        )
+        return imported or all(isinstance(x, v.External) and is_apex(x.name) for x in values)
+
+    def _is_dead(self, use: Reference) -> bool:
+        """In a branch for when Apex is missing."""
+        return any(
+            self.availability.simplify(b.test) is (not truth) for b, truth in branches(use.node)
+        )
+
     def _fall_back(self, use: Reference, reason: str) -> None:
         package = (use.name + ".").split(".")[1]
         known = _symbol(use) in _IN_COMPAT and package in ("", *_COMPAT_PACKAGES)
@@ -151,10 +181,10 @@ class OtherApex:
         because = f": {reason}" if reason else ""
         if known and editable and self.options.strategy != "native":
             self.going.compat.append(use)
-            self.plan.report(
+            self._report_once(
                 codes.REPLACED_BY_COMPAT,
                 "shim",
-                use.node,
+                use,
                 f"`{_symbol(use)}` now comes from `ampmigrate.compat`{because}",
             )
         elif not (editable and self._use_own_fallback(use)):
@@ -162,6 +192,11 @@ class OtherApex:
             self.plan.report(
                 codes.OTHER_APEX, "manual", use.node, f"`{use.name}` was left as it is{because}"
             )
+
+    def _report_once(self, code: Code, outcome: Outcome, use: Reference, message: str) -> None:
+        if (module_of(use.node), message) not in self._reported:
+            self._reported.add((module_of(use.node), message))
+            self.plan.report(code, outcome, use.node, message)
 
     def _use_own_fallback(self, use: Reference) -> bool:
         """`try: from apex import X / except: X = ...` already says what to do without Apex."""
@@ -208,6 +243,7 @@ class OtherApex:
         imported = isinstance(use.node, ast.Name) and any(
             isinstance(b, ast.alias) for b in reaching(use.node)
         )
+        is_alias = isinstance(use.node, ast.Name) and not imported and bool(reaching(use.node))
         # Under Apex's own name a torch optimizer would mislead the reader.
         if (
             by_import
@@ -216,7 +252,7 @@ class OtherApex:
             and not last_name(use.node).startswith(("FusedAdam", "FusedSGD"))
         ):
             self.going.torch[use] = replacement.path
-        else:
+        elif not (by_import and is_alias and not replacement.dropped and not replacement.added):
             edits.replace(use.node, replacement.path)
         if use.call and replacement.dropped:
             parts: list[Part] = []
@@ -235,10 +271,10 @@ class OtherApex:
             for added in replacement.added:
                 edits.add_argument(use.call, "".join(map(str, added)))
         if use.call:
-            self.plan.report(
+            self._report_once(
                 codes.REPLACED_BY_TORCH,
                 "native",
-                use.node,
+                use,
                 f"`{_symbol(use)}` is now `{replacement.path}`",
             )
 
@@ -253,9 +289,12 @@ class OtherApex:
         if reason := why_not_torch_ddp(self.project, use, [fate.setup for fate in self.fates]):
             raise NotTheSame(reason)
         made.added.append(("broadcast_buffers=False",))
-        delay = made.given.get("delay_allreduce")
-        if delay is not None and constant(delay) is not False:
-            made.added.append(("find_unused_parameters=", delay))
+        # Apex always allowed parameters that never get a gradient. In torch that permission rules
+        # out re-entrant checkpointing, so there it is only given where Apex's was asked for.
+        delay = made.given.get("delay_allreduce", ast.Constant(False))
+        checkpoints = self.project.search("checkpoint", r"utils\.{}|utils import {}")
+        if not checkpoints or constant(delay) is not False:
+            made.added.append(("find_unused_parameters=True",))
         return made
 
     def _sync_batch_norm(self, use: Reference) -> Replacement:

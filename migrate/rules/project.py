@@ -38,7 +38,7 @@ def plan_project(
     imports = Imports(flow, plan, frozen + untouchable)
     _casts(imports, list(filter(is_cast, references)), fates, going, options)
     others = [r for r in references if not r.is_amp and not is_question(r.node, availability)]
-    OtherApex(imports, fates, going, options).rewrite(others)
+    OtherApex(imports, availability, fates, going, options).rewrite(others)
     imports.rewrite(modules, references, going)
     Scaffolding(imports, availability, options).remove(references, everything_moved=not going.apex)
     return plan

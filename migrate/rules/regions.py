@@ -191,6 +191,14 @@ class Regions:
             return False
         if not self.demand.casts.intersection(self.passes.effects_of(function)):
             return False
+        owner = function.owner_class
+        is_network = (
+            owner
+            and owner not in self.context.activity.trainers
+            and self.passes.is_module_class(owner)
+        )
+        if is_network and statement_of(call) not in self.demand.training:
+            return False
         if not self.switches.is_reachable(call):
             return True
         if not self.switches.is_at_hand(call) and self.switches.is_at_hand(function.body[-1]):
@@ -198,7 +206,6 @@ class Regions:
         evaluates = any(last_name(c.func) in ("no_grad", "eval") for c in function.calls) or (
             isinstance(function.node, Function) and "no_grad" in decorator_names(function.node)
         )
-        owner = function.owner_class
         return (
             evaluates
             and not (owner and self.passes.is_module_class(owner))
@@ -337,7 +344,7 @@ class Regions:
                 " precision is on",
             )
         modules = (
-            model_files(self.context)
+            model_files(self.context, "half")
             if any(i.halves_weights for i in self.context.setup.initializes)
             else []
         )

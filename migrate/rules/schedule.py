@@ -206,7 +206,12 @@ class _Scheduler:
             if not any(other.act is Act.STEP for other in later):
                 plan.stepless.append(event)
                 plan.discarded += [event] * any(other.act is Act.ZERO for other in later)
-                plan.handed_on += [event] * any(map(self.events.hands_optimizer_on, later))
+                # A step that we took for another optimizer's may be this one's after all.
+                never_steps = not any(step.slots & event.slots for step in self._events(Act.STEP))
+                mistaken = never_steps and any(other.act is Act.FOREIGN_STEP for other in later)
+                plan.handed_on += [event] * (
+                    mistaken or any(map(self.events.hands_optimizer_on, later))
+                )
         plan.every_step = self._events(Act.STEP)
         steps = [event.node for event in self._events(Act.FOREIGN_STEP)]
         plan.unknown_steps = [

@@ -4,8 +4,9 @@ import ast
 import re
 from collections.abc import Iterator
 
+from .. import codes
 from ..analysis import values as v
-from ..analysis.bindings import reaching_at, sole_value
+from ..analysis.bindings import is_certainly_bound, reaching_at, sole_value
 from ..analysis.guards import is_about_precision, not_o0
 from ..analysis.initialize import Initialize
 from ..analysis.modules import Scope, body_scope, module_of, scope_of
@@ -14,10 +15,14 @@ from ..analysis.syntax import (
     Function,
     dotted,
     exclusive,
+    find,
     is_pure,
+    last_name,
+    loops_around,
     parent,
     root_name,
     shallow_copy,
+    statement_of,
     unparse,
     within,
 )
@@ -25,13 +30,29 @@ from .context import Context, real_scope
 from .homes import Home
 from .spelling import fresh_name
 
+_SETTINGS = re.compile(r"arg|opt|cfg|conf|param|^hps?$|flags|setting", re.I)
+
 
 class Unreachable(Exception):
     """Nothing at this place tells whether mixed precision is on."""
 
 
+def _sounds_alike(spelled: str, path: ast.expr, values: tuple[v.Value, ...]) -> bool:
+    """Values that pass through `**kwargs` or a shared helper get mixed up; names do not."""
+    name = spelled.rpartition(".")[2]
+    is_object = any(isinstance(x, v.Instance | v.Package | v.External) for x in values)
+    both = (name, last_name(path))
+    return (
+        is_object
+        or name.lstrip("_") == both[1].lstrip("_")
+        or all(map(_SETTINGS.search, both))
+        or all(is_about_precision(ast.Name(n)) for n in both)
+    )
+
+
 class Switches:
-    def __init__(self, context: Context, home: Home | None, training: set[Scope]) -> None:
+    def __init__(self, context: Context, home: Home | None, training: set[ast.stmt]) -> None:
+        """`training` are the statements from which a loss is computed."""
         self.training = training
         self.context = context
         self.home = home
@@ -47,7 +68,8 @@ class Switches:
             return f"{self.home.nearby(node)}.is_enabled()"
         if flag is not ...:
             return str(flag)
-        if self._can_receive(real_scope(node), frozenset()):
+        trains = self.home and self._computes_loss(node) and self.home.reaches(node)
+        if not trains and self._can_receive(real_scope(node), frozenset()):
             return self._receive(real_scope(node))
         if self.home and self.home.reaches(node) and self._may_use_scaler(node):
             return f"{self.home.nearby(node)}.is_enabled()"
@@ -67,7 +89,10 @@ class Switches:
 
     def _may_use_scaler(self, node: ast.AST) -> bool:
         """As a last resort also in code that inference shares, if it computes the loss."""
-        return not self._inference_only(node) or real_scope(node) in self.training
+        return not self._inference_only(node) or self._computes_loss(node)
+
+    def _computes_loss(self, node: ast.AST) -> bool:
+        return not self.training.isdisjoint(find(ast.stmt, statement_of(node)))
 
     def _has_scaler(self, node: ast.AST) -> bool:
         return bool(self.home and self.home.at_hand(node) and not self._inference_only(node))
@@ -76,7 +101,9 @@ class Switches:
         """Whether an `initialize` that makes no scaler can be the one in force here."""
         setup = self.context.setup
         trains = any(
-            real_scope(call) is real_scope(node) for call in self.context.events.scale_losses
+            within(node, loop)
+            for call in self.context.events.scale_losses
+            for loop in loops_around(call) or [real_scope(call).node]
         )
         return not trains and any(
             not i.optimizers
@@ -187,7 +214,11 @@ class Switches:
             is_it = wanted.intersection(held) or any(
                 self.context.flow.classes.may_share_instance(x, held) for x in wanted
             )
-            if is_it and self._holds_nothing_else(held, values):
+            if (
+                is_it
+                and _sounds_alike(spelled, path, values)
+                and self._holds_nothing_else(held, values)
+            ):
                 return ast.parse(spelled, mode="eval").body
         value = sole_value(path)
         return (
@@ -203,7 +234,7 @@ class Switches:
         fragile = (
             is_global and is_set_by_main_block(scope.module, name) and not needs_main_block(scope)
         )
-        return bool(reaching_at(name, node)) and not fragile
+        return is_certainly_bound(name, node) and not fragile
 
     def _holds_nothing_else(self, held: tuple[v.Value, ...], values: tuple[v.Value, ...]) -> bool:
         """`args=None` that some caller leaves out must not be read."""
@@ -239,6 +270,12 @@ class Switches:
             return True
         if not isinstance(function.node, Function) or function.name.startswith("__"):
             return False
+        if function in self.context.activity.after:
+            return False  # its first call comes before the switch is known
+        if function in map(scope_of, self.training) and not self.context.project.is_script(
+            function.module
+        ):
+            return False  # a caller out of sight would leave it off, and train in fp32 unawares
         sites = self.context.activity.callers(function)
         return bool(sites) and all(
             site.direct
@@ -277,6 +314,12 @@ class Switches:
             for member in family:
                 assert isinstance(member.node, Function)
                 self.context.edits.add_parameter(member.node, f"{name}=False")
+                if calls.escapes(member):
+                    message = (
+                        f"where `{member.name}` is a callback it now runs in fp32; pass `{name}`"
+                        " there too"
+                    )
+                    self.context.plan.note(codes.PASS_STAYS_FP32, member.node, message)
             for call in {
                 site.call: None for m in family for site in self.context.activity.callers(m)
             }:

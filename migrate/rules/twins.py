@@ -2,7 +2,7 @@
 
 import ast
 
-from ..analysis.apex_names import MASTER_PARAMS
+from ..analysis.apex_names import MASTER_PARAMS, apex_aliases
 from ..analysis.modules import scope_of
 from ..analysis.syntax import (
     argument,
@@ -60,7 +60,7 @@ def _plain(context: Context, *nodes: ast.AST) -> str:
 
 
 def _without_apex(context: Context, node: ast.AST) -> list[ast.AST]:
-    if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("apex"):
+    if apex_aliases(node) or (isinstance(node, ast.Assign) and context.edits.is_dropped(node)):
         return []
     if isinstance(node, ast.With) and len(node.items) == 1:
         call = node.items[0].context_expr

@@ -4,7 +4,7 @@ import ast
 import enum
 
 from .. import codes
-from ..analysis.bindings import reaching, uses_of
+from ..analysis.bindings import reaching, sole_value
 from ..analysis.modules import Scope, scope_of, text_of
 from ..analysis.precision import Half, Precision
 from ..analysis.syntax import (
@@ -19,64 +19,42 @@ from ..analysis.syntax import (
     parent,
     receiver,
     root_name,
-    statement_of,
     unique,
+    walk_local,
 )
-from ..analysis.tensors import Tensors, has_integer_name, is_torch_loss, operand_of
+from ..analysis.tensors import is_torch_loss, operand_of
 from ..analysis.torch_ops import LOWERED, NEED_FP32
 from .bce import is_bce
 from .context import Context
 from .plan import Obstacle
 from .regions import Coverage
 
-_FORGETS_DTYPE = frozenset(
+FORGETS_DTYPE = frozenset(
     {"float", "double", "long", "int", "item", "tolist", "argmax", "size", "shape", "bool", "type"}
 )
 
 
-def model_outputs(context: Context) -> list[ast.expr]:
-    """At O2 and O3 the model returned fp32. These calls and targets are known to be tensors."""
-    tensors, found = Tensors(context.passes), list[ast.expr]()
-    for call in (c for scope in context.activity.scopes for c in scope.calls):
-        if not (context.activity.covers(call) and context.passes.is_model_call(call)):
-            continue
-        above = parent(call)
-        target = above.targets[0] if isinstance(above, ast.Assign) else None
-        if isinstance(target, ast.Tuple):
-            for index, name in enumerate(target.elts):
-                if isinstance(name, ast.Name) and _is_worth_it(
-                    context, tensors, name, tensors.is_floating(call, index)
-                ):
-                    found.append(name)
-        elif _is_worth_it(
-            context,
-            tensors,
-            target if isinstance(target, ast.Name) else call,
-            tensors.is_floating(call),
-        ):
-            found.append(call)
-    return found
+def widen_results(context: Context, precision: Precision) -> None:
+    """A framework computes metrics on what its callbacks return, outside every region."""
+    for result in (result for scope in context.activity.roots for result in scope.results):
+        for item in [
+            n for n in walk_local(result) if isinstance(n, ast.Name) and _is_displayed(n, result)
+        ]:
+            made = sole_value(item)
+            is_tensor = isinstance(made, ast.Call) and (
+                receiver(made, "view", "contiguous", "detach")
+                or precision.tensors.is_floating(made)
+            )
+            if is_tensor and precision.may_be_half(item) and precision.is_surely_floating(item):
+                context.edits.call_method(item, ".float()")
 
 
-def _is_worth_it(context: Context, tensors: Tensors, node: ast.expr, floating: bool | None) -> bool:
-    if floating is False or has_integer_name(node) or "loss" in last_name(node).lower():
-        return False
-    uses: list[ast.expr] = [*uses_of(node)] if isinstance(node, ast.Name) else [node]
-    cast_anyway = all(
-        (isinstance(above := parent(use), ast.Attribute) and above.attr in _FORGETS_DTYPE)
-        or (use is node and isinstance(above, ast.Call) and is_torch_loss(context.passes, above))
-        or isinstance(above, ast.Expr)
-        for use in uses
+def _is_displayed(node: ast.AST, result: ast.expr) -> bool:
+    """Whether the node is the result itself, or an item of tuples, lists and dicts that are."""
+    above = parent(node)
+    return node is result or (
+        isinstance(above, ast.Tuple | ast.List | ast.Dict) and _is_displayed(above, result)
     )
-    return not cast_anyway and (bool(floating) or tensors.is_used_as_floating(node))
-
-
-def widen_outputs(context: Context, outputs: list[ast.expr]) -> None:
-    for output in outputs:
-        if isinstance(output, ast.Name):
-            context.edits.after(statement_of(output), f"{output.id} = {output.id}.float()")
-        else:
-            context.edits.call_method(output, ".float()")
 
 
 class _Use(enum.Enum):
@@ -182,7 +160,7 @@ def _leaves_for_the_cpu(call: ast.Call, halves_weights: bool) -> bool:
         receiver(call, "to") and constant(call.args[0] if call.args else None) == "cpu"
     )
     following = parent(call)
-    if isinstance(following, ast.Attribute) and following.attr in _FORGETS_DTYPE:
+    if isinstance(following, ast.Attribute) and following.attr in FORGETS_DTYPE:
         return False
     if (
         isinstance(following, ast.Attribute)
