@@ -122,6 +122,22 @@ def test_several_models_losses_and_optimizers(
 
 
 @scaled_levels
+@pytest.mark.parametrize("slopes", [(INF, 1.0), (1.0, INF)], ids=["in half", "in float"])
+def test_an_overflow_in_either_dtype_of_a_mixed_model_skips(level, slopes):
+    amp._amp_state.allow_incoming_model_not_fp32 = True
+    model, optimizer = initialized(
+        level, lambda: nn.ModuleList([Dot().half(), Dot()]), cast_model_type=False, max_loss_scale=4
+    )
+    for first, second in (slopes, (1.0, 2.0)):
+        optimizer.zero_grad()
+        for _ in range(2):
+            backward(model[0](first) + model[1](second), optimizer)
+        optimizer.step()
+    assert [each.weight.dtype for each in model] == [HALF, FLOAT]
+    assert weights(model).tolist() == [0.75, 0.75, 0.5, 0.5]
+
+
+@scaled_levels
 def test_a_skip_waits_for_the_next_step_and_is_announced(level, capsys):
     model, optimizer = initialized(level, Dot)
     amp._amp_state.verbosity = 1
