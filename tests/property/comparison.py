@@ -19,8 +19,8 @@ def differences(case, before, after, *, evaluates_in_fp32=False):
     found += _unexpected(case, "rewritten", after, evaluates_in_fp32)
     tolerance = ROUNDINGS * (HALF_EPSILON if case.on else FLOAT_EPSILON)
     for name in MEASURES:
-        if name == "scaled_gradient" and case.on and case.level == "O3" and not case.static_scale:
-            continue  # AMP201: O3 did not scale the loss, and now trains as O1 does.
+        if name == "scaled_gradient" and not _keeps_its_scale(case):
+            continue
         old, new = before.get(name, []), after.get(name, [])
         if len(old) != len(new):
             found.append(f"{name}: {len(old)} values became {len(new)}")
@@ -36,6 +36,14 @@ def differences(case, before, after, *, evaluates_in_fp32=False):
                 found.append(f"{name}[{index}]: size {sizes}, {math.dist(a, b):.3g} apart")
                 break
     return found
+
+
+def _keeps_its_scale(case):
+    if not case.on:
+        # Apex applied a static scale even at O0, where a power of two changes no result.
+        return not case.static_scale
+    # AMP201: O3 did not scale the loss by default, and now trains as O1 does.
+    return case.level != "O3" or case.static_scale
 
 
 def _close(a, b, allowed):
