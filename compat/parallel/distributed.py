@@ -32,7 +32,7 @@ class _Reduction:
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """Torch's DDP behind Apex's signature. Inputs are not moved and buffers are not broadcast.
 
-    `delay_allreduce=True` allows unused parameters. The arguments that only tuned Apex's streams,
+    Unused parameters are allowed, as in Apex. The arguments that only tuned Apex's streams,
     bucket order and profiling are accepted and ignored.
     """
 
@@ -66,7 +66,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             super().__init__(
                 module,
                 broadcast_buffers=False,
-                find_unused_parameters=bool(delay_allreduce),
+                find_unused_parameters=True,
                 # message_size counts elements, here of four bytes.
                 bucket_cap_mb=max(1, round(message_size * 4 / 2**20)),
             )

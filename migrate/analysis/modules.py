@@ -210,6 +210,9 @@ class Module:
                     self.star_imports.append(node)
         elif isinstance(node, ast.Global):
             scope.declared_global.update(node.names)
+            for name in node.names if scope.outer else ():  # an import may precede the declaration
+                for binding in scope.bindings.pop(name, ()):
+                    self._bind(scope, name, binding)
         elif isinstance(node, ast.Nonlocal):
             scope.declared_nonlocal.update(node.names)
         elif isinstance(node, ast.ExceptHandler) and node.name:

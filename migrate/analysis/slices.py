@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from .bindings import as_read, fillings, reaching, source_of
 from .flow import is_self
-from .modules import scope_of
+from .modules import Scope, scope_of
 from .passes import Passes
 from .syntax import (
     arguments,
@@ -26,6 +26,8 @@ class Slice:
     calls: list[ast.Call] = field(default_factory=list)
     """Nearest to the loss first."""
     statements: dict[ast.stmt, None] = field(default_factory=dict)
+    entered: set[Scope] = field(default_factory=set)
+    """Callees whose results count. Their other callers do not."""
     complete: bool = True
     """False if some part comes from a caller or an object that we cannot see."""
 
@@ -50,6 +52,7 @@ def slice_of(passes: Passes, loss: ast.expr, through_detach: bool = True) -> Sli
             for site in passes.flow.calls.callees(node):
                 if passes.activity.enters(site) and passes.is_pass(node):
                     pending += site.callee.results
+                    found.entered.add(site.callee)
         else:
             pending += [
                 child
@@ -62,7 +65,7 @@ def slice_of(passes: Passes, loss: ast.expr, through_detach: bool = True) -> Sli
 def _definitions(passes: Passes, name: ast.Name, found: Slice) -> list[ast.AST]:
     sources: list[ast.AST | None] = [*fillings(name, scope_of(name))]
     for binding in reaching(name) if isinstance(name.ctx, ast.Load) else []:
-        if isinstance(binding, ast.arg):
+        if isinstance(binding, ast.arg) and scope_of(binding) not in found.entered:
             sites = passes.activity.callers(scope_of(binding))
             found.complete &= bool(sites) or is_self(name)
             sources += [site.argument(binding) for site in sites]

@@ -122,6 +122,9 @@ class Tensors:
                 return True
             passes_on = above.attr in (SHAPING | {"cpu"}) - _CONTAINER_METHODS
             return passes_on and self.is_used_as_floating(call_of(above) or above, depth + 1)
+        joined = parent(above) if isinstance(above, ast.Tuple | ast.List) else None
+        if isinstance(joined, ast.Call) and last_name(joined.func) in ("cat", "stack"):
+            return self.is_used_as_floating(joined, depth + 1)
         if isinstance(above, ast.Subscript) and isinstance(above.slice, ast.Tuple):
             return above.value is node and self.is_used_as_floating(above, depth + 1)
         call = parent(above) if isinstance(above, ast.keyword) else above
@@ -138,6 +141,12 @@ class Tensors:
                 for site in sites
             )
         if last_name(call.func) in LOWERED and self.passes.is_torch_op(call):
+            return True
+        layers = self.flow.makers(self.flow.values(call.func))
+        if layers and all(
+            re.fullmatch(r"torch\.nn\.(Linear|Conv\dd|CosineSimilarity|\w*Softmax|Sigmoid)", name)
+            for name in layers
+        ):
             return True
         if arguments(call)[:1] != [node]:
             return False

@@ -47,13 +47,16 @@ def generic_loader(context: Context, use: Reference) -> ast.keyword | None:
 
 def rewrite_amp_value(context: Context, use: Reference, home: Home | None) -> None:
     node, above = use.node, parent(use.node)
+    in_container = isinstance(above, ast.Dict | ast.List | ast.Tuple) or (
+        isinstance(above, ast.Assign) and isinstance(above.targets[0], ast.Subscript)
+    )
     if is_question(node, context.availability):
         return
     if (keyword := generic_loader(context, use)) and home:
         _save_under_new_key(context, keyword, home)
     elif isinstance(above, ast.Assign) and not _is_still_read(context, above):
         context.edits.remove(above)
-    elif tested_by(node) is None and not context.flow.calls.carriers(node):
+    elif tested_by(node) is None and (in_container or not context.flow.calls.carriers(node)):
         raise Obstacle(codes.AMP_AS_VALUE, node, "`amp` is handed to code that we cannot follow")
     elif context.availability.truth(node) is not None:
         # Its uses were rewritten where they are. What is passed on only says "not None".

@@ -9,6 +9,7 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from ..analysis import values as v
 from ..analysis.events import Slots
 from ..analysis.initialize import Initialize
 from ..analysis.modules import Scope, body_scope, scope_of
@@ -16,7 +17,11 @@ from ..analysis.project import is_main_guard, needs_main_block
 from ..analysis.syntax import (
     Function,
     ancestors,
+    find,
+    header_expressions,
     last_name,
+    parent,
+    statement_of,
     unique,
     within,
 )
@@ -200,6 +205,22 @@ class SelfHome(Home):
         return f"{self._self(initialize.call)}.{self.names[scaler]}"
 
     def _self(self, node: ast.AST) -> str | None:
+        return self._own_self(node) or self._instance_in(statement_of(node))
+
+    def _instance_in(self, statement: ast.stmt) -> str | None:
+        """`trainer` in `trainer.forward(x)`, in code outside the class."""
+        flow = self.context.flow
+        for name in find(ast.Name, *header_expressions(statement)):
+            values = [x for x in flow.values(name) if not isinstance(x, v.Returned)]
+            is_ours = all(
+                isinstance(x, v.Instance) and x.site and self.owner in flow.classes.lineage(x.node)
+                for x in values
+            )
+            if values and is_ours and isinstance(parent(name), ast.Attribute):
+                return name.id
+        return None
+
+    def _own_self(self, node: ast.AST) -> str | None:
         method = next((s for s in scope_of(node).chain() if s.self_parameter), None)
         if not (self.owner and method and method.owner_class and method.self_parameter):
             return None

@@ -81,6 +81,9 @@ class Imports:
                 self.plan.edits.after(statement, *lines)
         for alias in moves:
             self._remove_stand_ins(alias)
+            for declaration in [] if moves[alias] else find(ast.Global, *scope_of(alias).body):
+                if declaration.names == [bound_name(alias)]:
+                    self.plan.edits.remove(declaration)
         if moves and not any(self._users(alias, references) for alias in moves):
             self.plan.report(
                 codes.IMPORT_REMOVED,

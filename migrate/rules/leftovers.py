@@ -38,7 +38,7 @@ def _in_file(project: Project, path: Path) -> Iterator[Finding]:
     raw = project.tree.raw(path)[:_MAX_BYTES]
     for number, line in enumerate(raw.splitlines() if b"apex" in raw.lower() else (), 1):
         column = line.lower().find(b"apex") + 1
-        if not column or line.lstrip().startswith(b"#"):
+        if not column or line.lstrip().startswith((b"#", b"keywords")):
             continue
         column = len(line[:column].decode("utf-8", "replace"))
         if path.suffix == ".ipynb":

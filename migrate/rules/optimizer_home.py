@@ -169,10 +169,11 @@ def optimizer_at(context: Context, node: ast.AST, slots: Slots) -> ast.expr | No
     if isinstance(scope.node, Function):
         words |= {parameter.arg for parameter in parameters(scope.node) if "opt" in parameter.arg}
     mentions = [mention for word in sorted(words) for mention in scope.module.mentions(word)]
+    lineage = context.flow.classes.lineage(scope.owner_class) if scope.owner_class else []
     usable = []
     for candidate in unique([*named, *mentions]):
         home, root = real_scope(candidate), root_name(candidate)
-        related = home is scope or (home.owner_class is scope.owner_class and scope.self_parameter)
+        related = home is scope or (home.owner_class in lineage and scope.self_parameter)
         if not (related and root and dotted(candidate)):
             continue
         if home is not scope and not (scope.self_parameter and root.id == scope.self_parameter.arg):

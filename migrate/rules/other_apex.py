@@ -22,6 +22,7 @@ from ..analysis.syntax import (
     statement_of,
     targets_in,
     unique,
+    within,
 )
 from ..codes import Code
 from ..edits import Part
@@ -71,6 +72,14 @@ _DDP_TUNING = (
     "gradient_predivide_factor",
     "num_allreduce_streams",
 )
+
+
+_TORCH_LAYERS = {
+    "FusedLayerNorm": "LayerNorm",
+    "FusedRMSNorm": "RMSNorm",
+    "SyncBatchNorm": "SyncBatchNorm",
+    "convert_syncbn_model": "SyncBatchNorm",
+}
 
 
 class NotTheSame(Exception):
@@ -154,12 +163,32 @@ class OtherApex:
                 if self.options.strategy == "shim" or symbol not in self.rules or not editable:
                     raise NotTheSame("" if symbol in self.rules else "torch has nothing like it")
                 replacements = [self.rules[symbol](use) for use in uses]
+                self._check_isinstance(symbol, uses)
             except NotTheSame as reason:
                 for use in uses:
                     self._fall_back(use, str(reason))
             else:
                 for replacement in replacements:
                     self._apply(replacement, by_import=len({r.path for r in replacements}) == 1)
+
+    def _check_isinstance(self, symbol: str, uses: list[Reference]) -> None:
+        """Code that initialises or freezes layers by class passed over Apex's."""
+        layer = _TORCH_LAYERS.get(symbol)
+        for module in self.project.search(layer, r"isinstance") if layer else ():
+            for mention in module.mentions(layer or ""):
+                test = next((a for a in local_ancestors(mention) if isinstance(a, ast.Call)), None)
+                is_torchs = any(
+                    name.startswith("torch.") for name in self.imports.flow.externals(mention)
+                )
+                if (
+                    test
+                    and last_name(test.func) == "isinstance"
+                    and is_torchs
+                    and not any(within(use.node, test) for use in uses)
+                ):
+                    raise NotTheSame(
+                        f"torch's would match the `isinstance` at {self.project.describe(test)}"
+                    )
 
     def _is_only_apex(self, use: Reference) -> bool:
         values = self.imports.flow.values(use.node)

@@ -11,6 +11,7 @@ from ..analysis.apex_names import apex_aliases
 from ..analysis.bindings import reaching, sole_value
 from ..analysis.modules import Scope, scope_of
 from ..analysis.passes import Effect, Kind
+from ..analysis.precision import Half
 from ..analysis.syntax import (
     Comprehension,
     Definition,
@@ -27,6 +28,7 @@ from ..analysis.syntax import (
     parent,
     statement_of,
     walk_local,
+    within,
 )
 from ..edits import Moved
 from .bce import is_bce
@@ -222,6 +224,7 @@ class Regions:
         calls = find(ast.Call, statement)
         return (
             not self.context.events.of(statement)
+            and not any(within(region, statement) for region in self.coverage.regions)
             and not self.demand.effects(statement) - {Effect.MATMUL}
             and self._can_wrap(statement)
             and not any(isinstance(s, ast.With) for s in find(ast.stmt, statement))
@@ -280,7 +283,9 @@ class Regions:
 
     def _widen_arguments(self, call: ast.Call) -> None:
         """Of a module that ran in fp32 at O2, and that stays outside the region."""
-        for given in filter(self.demand.precision.may_be_half, arguments(call)):
+        # Only `model(x)` came back in fp32; what its other methods returned was half then too.
+        verdicts = {given: set(self.demand.precision.verdicts(given)) for given in arguments(call)}
+        for given in (given for given in verdicts if verdicts[given] - {Half.OPAQUE}):
             tensors = self.demand.precision.tensors
             bindings = reaching(given) if isinstance(given, ast.Name) else []
             if not (

@@ -7,15 +7,18 @@ from collections.abc import Iterator
 from .. import codes
 from ..analysis import values as v
 from ..analysis.bindings import is_certainly_bound, reaching_at, sole_value
+from ..analysis.events import Act
 from ..analysis.guards import is_about_precision, not_o0
 from ..analysis.initialize import Initialize
 from ..analysis.modules import Scope, body_scope, module_of, scope_of
 from ..analysis.project import is_set_by_main_block, needs_main_block
 from ..analysis.syntax import (
     Function,
+    branches,
     dotted,
     exclusive,
     find,
+    is_docstring,
     is_pure,
     last_name,
     loops_around,
@@ -61,7 +64,14 @@ class Switches:
     def at(self, node: ast.AST) -> str | None:
         """None where mixed precision is always on."""
         flag = self._flag(node)
-        if flag is None:
+        # Code with a branch for running without Apex can be called that way from outside.
+        optional = any(
+            b.orelse
+            for call in self.context.events.scale_losses
+            for b, _ in branches(call)[:1]
+            if not isinstance(self.context.availability.simplify(b.test), bool)
+        )
+        if flag is None and not (optional and self._has_scaler(node)):
             return None
         if self._has_scaler(node):
             assert self.home
@@ -100,7 +110,7 @@ class Switches:
     def _inference_only(self, node: ast.AST) -> bool:
         """Whether an `initialize` that makes no scaler can be the one in force here."""
         setup = self.context.setup
-        trains = any(
+        trains = self._computes_loss(node) or any(
             within(node, loop)
             for call in self.context.events.scale_losses
             for loop in loops_around(call) or [real_scope(call).node]
@@ -183,7 +193,7 @@ class Switches:
         """The same expression in the names that are visible at the node."""
         if isinstance(term, ast.expr) and dotted(term) and parent(term):
             return self._path(term, node)
-        if isinstance(term, ast.Call) and not is_pure(term):
+        if isinstance(term, ast.Call) and not is_pure(term) and not self._is_getter(term):
             return None
         moved = shallow_copy(term)
         for name, value in ast.iter_fields(term):
@@ -194,6 +204,13 @@ class Switches:
                     return None
                 setattr(moved, name, results if isinstance(value, list) else results[0])
         return moved  # type: ignore[return-value]
+
+    def _is_getter(self, call: ast.Call) -> bool:
+        sites = self.context.flow.calls.resolved(call) if parent(call) and not call.args else ()
+        bodies = [[s for s in site.callee.body if not is_docstring(s)] for site in sites]
+        return bool(bodies) and all(
+            len(b) == 1 and isinstance(b[0], ast.Return) and is_pure(b[0]) for b in bodies
+        )
 
     def _path(self, path: ast.expr, node: ast.AST) -> ast.expr | None:
         root = root_name(path)
@@ -220,6 +237,10 @@ class Switches:
                 and self._holds_nothing_else(held, values)
             ):
                 return ast.parse(spelled, mode="eval").body
+        its_module = v.Package(module_of(root).path.with_suffix(""))
+        for spelled, held in candidates if home is module_of(root).scope and path is root else ():
+            if its_module in held and not is_set_by_main_block(module_of(root), root.id):
+                return ast.Attribute(ast.Name(spelled), root.id, ast.Load())
         value = sole_value(path)
         return (
             self._translate(value, scope_of(value), node)
@@ -272,9 +293,9 @@ class Switches:
             return False
         if function in self.context.activity.after:
             return False  # its first call comes before the switch is known
-        if function in map(scope_of, self.training) and not self.context.project.is_script(
-            function.module
-        ):
+        if Act.BACKWARD in self.context.events.acts_of(
+            function
+        ) and not self.context.project.is_script(function.module):
             return False  # a caller out of sight would leave it off, and train in fp32 unawares
         sites = self.context.activity.callers(function)
         return bool(sites) and all(

@@ -44,7 +44,8 @@ def runnable_cases():
         name = case.relative_to(RULES).as_posix()
         signature = re.search(r"^def train\((.*)\):", path.read_text(), re.MULTILINE)
         drivable = signature and set(signature[1].split(", ")) <= DRIVER_ARGUMENTS
-        if drivable and name not in NOT_DRIVABLE and not (case / "flags").exists():
+        native = set(json.loads((case / "expected.json").read_text())["setups"]) == {"native"}
+        if native and drivable and name not in NOT_DRIVABLE and not (case / "flags").exists():
             yield name
 
 
