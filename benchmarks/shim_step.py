@@ -1,6 +1,6 @@
 """Time an O1 training step on the shim against the same step written with torch.amp.
 
-Usage: python -m benchmarks.shim_step [--rounds N] [--device cpu|cuda]
+Usage: python -m benchmarks.shim_step [--rounds N] [--device cpu|cuda] [--without-convolutions]
 
 The variants take turns in a shuffled order, so that drift reaches them alike. A second copy of the
 torch.amp variant shows how much of a difference is noise.
@@ -79,15 +79,6 @@ class Variant:
         assert logits.dtype == torch.float16
         return F.cross_entropy(logits, self.labels)
 
-    def seconds_per_step(self):
-        on_gpu = self.inputs.is_cuda
-        clock = time.perf_counter if on_gpu else time.process_time
-        start = clock()
-        self.step()
-        if on_gpu:
-            torch.cuda.synchronize()
-        return clock() - start
-
 
 class Native(Variant):
     def __init__(self, model, inputs):
@@ -102,8 +93,8 @@ class Native(Variant):
         self.scaler.step(self.optimizer)
         self.scaler.update()
 
-    def measure(self):
-        seconds = self.seconds_per_step()
+    def measure(self, timer):
+        seconds = timer(self)
         assert self.scaler.get_scale() == LOSS_SCALE, "a step was skipped"
         return seconds
 
@@ -120,16 +111,34 @@ class Shim(Variant):
             scaled_loss.backward()
         self.optimizer.step()
 
-    def measure(self):
+    def measure(self, timer):
         # O1 is process-wide, and the other variants must run on an untouched torch.
         amp.initialize(self.model, max_loss_scale=LOSS_SCALE, verbosity=0)
-        seconds = self.seconds_per_step()
+        seconds = timer(self)
         amp._amp_state.handle._deactivate()
         assert amp._amp_state.loss_scalers[0].loss_scale() == LOSS_SCALE, "a step was skipped"
         return seconds
 
 
-def compare(build, device, rounds):
+def whole_step(variant):
+    on_gpu = variant.inputs.is_cuda
+    clock = time.perf_counter if on_gpu else time.process_time
+    start = clock()
+    variant.step()
+    if on_gpu:
+        torch.cuda.synchronize()
+    return clock() - start
+
+
+def step_without_convolutions(variant):
+    """On a CPU these kernels take most of a step, and vary by more than the shim costs."""
+    with torch.profiler.profile() as profile, torch.profiler.record_function("step"):
+        variant.step()
+    others = [each for each in profile.key_averages() if "slow_conv" not in each.key]
+    return sum(each.self_cpu_time_total for each in others) / 1e6
+
+
+def compare(build, device, rounds, timer):
     torch.manual_seed(0)
     model, inputs = (each.to(device) for each in build())
     kinds = {"torch.amp": Native, "torch.amp again": Native, "shim": Shim}
@@ -137,7 +146,7 @@ def compare(build, device, rounds):
     times = {name: [] for name in variants}
     for _ in range(WARM_UP_STEPS + rounds):
         for name in random.sample(list(variants), len(variants)):
-            times[name].append(variants[name].measure())
+            times[name].append(variants[name].measure(timer))
     baseline = times["torch.amp"][WARM_UP_STEPS:]
     for name, all_seconds in times.items():
         seconds = all_seconds[WARM_UP_STEPS:]
@@ -154,11 +163,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--without-convolutions", action="store_true", help="CPU only")
     args = parser.parse_args()
     random.seed(0)
     torch.set_num_threads(1)
-    for build in (transformer, resnet18):
-        compare(build, args.device, args.rounds)
+    if args.without_convolutions:
+        compare(resnet18, args.device, args.rounds, step_without_convolutions)
+    else:
+        for build in (transformer, resnet18):
+            compare(build, args.device, args.rounds, whole_step)
 
 
 if __name__ == "__main__":
