@@ -6,6 +6,7 @@ from . import codes
 from .analysis.availability import Availability
 from .analysis.flow import Flow
 from .analysis.modules import Module
+from .analysis.parts import independent_parts
 from .analysis.project import Project
 from .analysis.references import apex_modules, find_references
 from .analysis.setups import find_setups
@@ -26,7 +27,19 @@ def migrate(tree: Tree, options: Options) -> Result:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return _checked(tree, options)
+        result = Result(findings=find_leftovers(tree))
+        parts = (
+            independent_parts(tree) if any(b"apex" in tree.raw(path) for path in tree.files) else []
+        )
+        for part in parts:
+            own = _checked(part, options)
+            result.changes += own.changes
+            result.setups += own.setups
+            result.findings += own.findings
+            if len(parts) > 1 and own.findings:
+                gc.collect()
+        result.changes.sort(key=lambda change: change.source.path)
+        return Result(result.changes, sorted(result.setups), sorted(result.findings))
     finally:
         if was_collecting:
             gc.enable()
@@ -74,7 +87,7 @@ class _Run:
         findings = [f for f in plan.findings if is_target(f.path)] + [
             fate.finding() for fate in fates
         ]
-        findings += unreadable_findings(self.project) + find_leftovers(self.project)
+        findings += unreadable_findings(self.project)
         findings += [
             finding(codes.INTERNAL_ERROR, "manual", m.tree.body[0], fault)
             for m, fault in self.faults.items()

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import codes
-from ..analysis.project import Project
 from ..results import Finding
+from ..sources import Tree
 
 _DEPENDENCIES = re.compile(
     r"(.*(requirements|constraints).*\.(txt|in)|.*(env|conda|meta).*\.ya?ml|setup\.(py|cfg)|pyproject\.toml|Pipfile)$",
@@ -21,21 +21,18 @@ _IMPORTS = re.compile(rb"""^\s*"\s*(from|import) apex\b""")
 _MAX_BYTES = 50_000_000
 
 
-def find_leftovers(project: Project) -> list[Finding]:
-    tree = project.tree
+def find_leftovers(tree: Tree) -> list[Finding]:
     paths = [*tree.other_files, *(path for path in tree.files if path.name == "setup.py")]
-    return [
-        finding for path in paths if tree.is_target(path) for finding in _in_file(project, path)
-    ]
+    return [finding for path in paths if tree.is_target(path) for finding in _in_file(tree, path)]
 
 
-def _in_file(project: Project, path: Path) -> Iterator[Finding]:
+def _in_file(tree: Tree, path: Path) -> Iterator[Finding]:
     lists = _DEPENDENCIES.match(path.name) or (
         path.parent.name == "requirements" and path.suffix == ".txt"
     )
     if not (lists or _SCRIPTS.match(path.name) or path.suffix == ".ipynb"):
         return
-    raw = project.tree.raw(path)[:_MAX_BYTES]
+    raw = tree.raw(path)[:_MAX_BYTES]
     for number, line in enumerate(raw.splitlines() if b"apex" in raw.lower() else (), 1):
         column = line.lower().find(b"apex") + 1
         if not column or line.lstrip().startswith((b"#", b"keywords")):

@@ -79,6 +79,14 @@ class Tree:
         overlay._sources = {p: source for p, source in self._sources.items() if p not in replaced}
         return overlay
 
+    def part(self, paths: Iterable[Path]) -> Tree:
+        """The same tree with only these files in it."""
+        wanted, part = set(paths), copy.copy(self)
+        part.files = tuple(path for path in self.files if path in wanted)
+        part.other_files = tuple(path for path in self.other_files if path in wanted)
+        part._sources = {}
+        return part
+
     def _content(self, path: Path) -> bytes | OSError:
         if path not in self._contents:
             try:

@@ -1,0 +1,46 @@
+"""Splits a monorepo, or a folder of checkouts, into projects that do not import each other.
+
+Much of the analysis looks names up everywhere. Apart, the projects cannot be mistaken for one
+another, time grows with their number and not its square, and memory is freed after each.
+"""
+
+from collections import defaultdict
+from pathlib import Path
+
+from ..sources import Tree
+from .project import Project
+from .setups import clusters
+
+_OWN_PROJECT = ("readme", "license", "setup.", "pyproject.", "requirements")
+
+
+def independent_parts(tree: Tree) -> list[Tree]:
+    folders: dict[str, list[Path]] = defaultdict(list)
+    marked = set()
+    depth = len(tree.root.parts)
+    for path in (*tree.files, *tree.other_files):
+        parts = path.parts[depth:]
+        folders[parts[0] if len(parts) > 1 else ""].append(path)
+        if len(parts) == 2 and parts[1].lower().startswith(_OWN_PROJECT):
+            marked.add(parts[0])
+    sources = set(tree.files)
+    with_code = [name for name, paths in folders.items() if not sources.isdisjoint(paths)]
+    # A script at the top can reach everything below it, by ways that no import shows.
+    if "" in with_code or len(with_code) < 2:
+        return [tree]
+    project = Project(tree)
+    imports = {
+        name: {
+            i.parts[depth]
+            for path in sources.intersection(folders[name])
+            for i in project.imported_by(path)
+        }
+        for name in with_code
+    }
+
+    def linked(first: str, second: str) -> bool:
+        return second in imports[first] and not {first, second} <= marked
+
+    groups = clusters(with_code, linked)
+    shared = [path for name in folders if name not in with_code for path in folders[name]]
+    return [tree.part([*shared, *(p for name in group for p in folders[name])]) for group in groups]
