@@ -58,7 +58,9 @@ def register_kernels(undo: ExitStack, device: str) -> None:
 
 
 def patch_functions(undo: ExitStack) -> None:
-    """Add the two rules that a kernel cannot express."""
+    """Add the rules that a kernel cannot express."""
+    # Below torch.einsum, so that a registration, which casts the operands first, still counts.
+    wrap(undo, torch._VF, "einsum", _einsum)
     wrap(undo, Tensor, "cpu", _cpu)
     # Below F.binary_cross_entropy, so that names imported earlier are covered.
     functions: Any = torch._C._nn
@@ -111,6 +113,14 @@ def _in_widest(args: tuple[Any, ...], half: torch.dtype) -> torch.dtype:
 def _cpu(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     moved = original(tensor, *args, **kwargs)
     return moved.float() if tensor.dtype == torch.float16 and _casting.applies_to(tensor) else moved
+
+
+def _einsum(original: Callable[..., Tensor], equation: str, operands: Any, **kwargs: Any) -> Tensor:
+    """Apex left float32 operands alone, and attention code relies on that for masks of -1e9."""
+    if not all(getattr(operand, "dtype", None) == torch.float32 for operand in operands):
+        return original(equation, operands, **kwargs)
+    with _casting.paused():
+        return original(equation, operands, **kwargs)
 
 
 def _binary_cross_entropy(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

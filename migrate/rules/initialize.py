@@ -237,7 +237,7 @@ class Creation:
             return self._construction(initialize, variable, own)
         scalers = [n for n in self._scalers(initialize) if not self._made_earlier(initialize, n)]
         variables = [self.home.variable(initialize, number) for number in scalers]
-        outer = self._uncertain(initialize)
+        outer = [] if self._follows_another(initialize) else self._uncertain(initialize)
         lazy = isinstance(self.home, SelfHome) and initialize.scope.name != "__init__"
         if lazy:
             self._default_in_class(initialize, scalers)
@@ -252,6 +252,17 @@ class Creation:
             disabled = self.context.spell.scaler(initialize.call, "False")
             self.context.edits.before(outer[-1], *(f"{name} = {disabled}" for name in variables))
         return [line for name in variables for line in self._construction(initialize, name, own)]
+
+    def _follows_another(self, initialize: Initialize) -> bool:
+        """The first `initialize` sees to it that the variable exists; a default would reset it."""
+        assert self.home
+        earlier = [
+            i
+            for i in self.home.initializes
+            if i.scope is initialize.scope and start(i.call) < start(initialize.call)
+        ]
+        made = {self.home.variable(i, number) for i in earlier for number in self._scalers(i)}
+        return made.issuperset(self.home.variable(initialize, n) for n in self._scalers(initialize))
 
     def _made_earlier(self, initialize: Initialize, scaler: int) -> bool:
         """By an `initialize` for another optimizer, a few lines up."""

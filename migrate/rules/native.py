@@ -166,7 +166,7 @@ def _choose_home(context: Context, scalers: list[Slots], needs: list[Need]) -> H
 
 def _needs(schedule: Schedule, stateful: list[ast.expr]) -> list[Need]:
     scalers: dict[ast.AST, set[int]] = {node: {0} for node in stateful}
-    for event in (*schedule.backwards, *schedule.steps, *schedule.early_readers):
+    for event in (*schedule.backwards, *schedule.steps, *schedule.early_sites):
         scalers.setdefault(event.node, set()).update(schedule.scalers_of(event.slots))
     needs = [Need(node, frozenset(numbers)) for node, numbers in scalers.items()]
     for (statement, _), marks in schedule.marks.items():

@@ -44,7 +44,7 @@ def rewrite_master_params(context: Context) -> None:
 
 def rewrite_early_readers(context: Context, schedule: Schedule, home: Home) -> None:
     """Only one `unscale_` is allowed per step, so these allow for the scale themselves."""
-    for event in {event.node: event for event in schedule.early_readers}.values():
+    for event in {event.node: event for event in schedule.early_sites}.values():
         numbers = schedule.scalers_of(event.slots)
         if len(numbers) > 1:
             raise _too_early(event.node, "reads gradients that have different scales")

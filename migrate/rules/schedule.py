@@ -8,6 +8,7 @@ from functools import partial
 from .. import codes
 from ..analysis.events import Act, Event, Events, Slots
 from ..analysis.guards import Guards
+from ..analysis.homogeneity import ONE, ZERO, degree_of_call
 from ..analysis.modules import scope_of
 from ..analysis.passes import Kind
 from ..analysis.protocol import Grads, Outcome, play
@@ -47,6 +48,8 @@ class Schedule:
     """Steps and readers that may find no gradients."""
     early_readers: list[Event] = field(default_factory=list)
     """They come before the last backward pass of a step, so they meet scaled gradients."""
+    early_sites: list[Event] = field(default_factory=list)
+    """Where each of those must allow for the scale: at the call, or inside its helper."""
     readers: list[Event] = field(default_factory=list)
     readers_in_block: list[Event] = field(default_factory=list)
     stepless: list[Event] = field(default_factory=list)
@@ -203,7 +206,7 @@ class _Scheduler:
                 for slot in event.slots
                 for other in self._after(event, slot, Act.ZERO, Act.STEP)
             ]
-            if not any(other.act is Act.STEP for other in later):
+            if not self._is_stepped(later):
                 plan.stepless.append(event)
                 plan.discarded += [event] * any(other.act is Act.ZERO for other in later)
                 # A step that we took for another optimizer's may be this one's after all.
@@ -263,6 +266,10 @@ class _Scheduler:
             elif pending:
                 plan.readers.append(replace(event, slots=pending))
                 plan.guarded += [event.node] * bool(self.outcome.finds(event, Grads.NONE) & pending)
+        early_calls = {event.node for event in plan.early_readers}
+        plan.early_sites = [
+            site for e in plan.early_readers for site in self._inside(e, early_calls)
+        ]
         plan.readers_in_block = self._events(Act.READ_IN_BLOCK)
         for event in plan.readers_in_block:
             if self.outcome.finds(event, Grads.SCALED) and not self._is_delayed(event.node):
@@ -273,6 +280,41 @@ class _Scheduler:
                     " GradScaler does not keep apart from accumulated ones; move it next to"
                     " the step",
                 )
+
+    def _inside(self, reader: Event, early: set[ast.AST], depth: int = 0) -> list[Event]:
+        """A helper that only ever meets scaled gradients can allow for the scale where it reads."""
+        flow = self.events.flow
+        callees = (
+            [s.callee for s in flow.calls.callees(reader.node)]
+            if isinstance(reader.node, ast.Call)
+            else []
+        )
+        is_simple = all(degree_of_call(flow, callee) in (ZERO, ONE) for callee in callees)
+        is_shared = any(
+            site.call not in early
+            for callee in callees
+            for site in self.events.passes.activity.callers(callee)
+        )
+        if (
+            is_simple
+            or is_shared
+            or depth > 2
+            or not all(flow.calls.callers(callee) for callee in callees)
+        ):
+            return [reader]
+        inner = [
+            e for callee in callees for statement in callee.body for e in self.events.of(statement)
+        ]
+        reads = [
+            replace(e, act=Act.READ, slots=reader.slots)
+            for e in inner
+            if e.act is Act.READ or Act.READ in self.events.acts_in(e)
+        ]
+        return [
+            site
+            for e in reads
+            for site in self._inside(e, early | {r.node for r in reads}, depth + 1)
+        ] or [reader]
 
     def _is_stepped(self, later: list[Event]) -> bool:
         return any(other.act is Act.STEP for other in later)
@@ -424,7 +466,9 @@ class _Scheduler:
         return any(name.id in assigned for name in find(ast.Name, optimizer))
 
     def _last_steps(self, steps: list[Event], served: Slots) -> list[ast.stmt]:
-        groups = clusters(steps, lambda a, b: a.node is not b.node and self._leads_to(a, b, served))
+        groups = clusters(
+            steps, lambda a, b: not a.slots & b.slots and self._leads_to(a, b, served)
+        )
         found = []
         for group in groups:
             run = common_run([self._outside_loops(step) for step in group])

@@ -399,3 +399,15 @@ def test_old_api_when_disabled():
     ):
         assert first is second is loss
     assert (handle.is_active(), matmul_dtype()) == (False, FLOAT)
+
+
+def test_einsum_of_float32_operands_stays_float32_unless_registered():
+    initialized("O1")
+    x = torch.randn(3, 3)
+    scores = torch.einsum("id,jd->ij", x, x)
+    assert scores.masked_fill(scores > 0, -1e9).dtype == FLOAT
+    assert torch.einsum("id,jd->ij", x.half(), x).dtype == HALF
+
+    amp.register_half_function(torch, "einsum")
+    initialized("O1")
+    assert torch.einsum("id,jd->ij", x, x).dtype == HALF
