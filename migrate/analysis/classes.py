@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 from typing import TYPE_CHECKING
 
 from . import values as v
+from .attributes import is_superseded
 from .modules import Scope, body_scope, module_of, scope_of
 from .syntax import Function, decorator_names, dotted, unique, within
 from .values import Value
@@ -67,7 +69,7 @@ class Classes:
             # Set by a base class outside the project, or by setattr.
             yield v.Member(v.Instance(self.lineage(base.node)[-1]), name)
             for kind in self.family(base.node) if is_self else self.lineage(base.node):
-                for target in self_stores(kind, name):
+                for target in filterfalse(is_superseded, self_stores(kind, name)):
                     yield from self.flow.bound(target)
 
     def _class_attribute(self, binding: ast.AST, bound: bool) -> Iterator[Value]:

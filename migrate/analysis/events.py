@@ -254,6 +254,24 @@ class Events:
         named = [given for given in arguments(event.node) if dotted(given)]
         return bool(_HOOK.search(last_name(event.node.func))) or bool(self.slots(*named))
 
+    def may_be_wrapper(self, optimizer: ast.expr) -> bool:
+        """Whether on some path it is a wrapper that was put around the optimizer afterwards."""
+        built = [
+            x.call
+            for x in self.flow.values(optimizer)
+            if isinstance(x, v.Returned) and x.call not in self._initializes
+        ]
+        known = {x for o in self.setup.own_optimizers for x in o.identity}
+        for call in built:
+            is_function = any(
+                site.callee.name != "__init__" for site in self.flow.calls.resolved(call)
+            )
+            for inner in [] if is_function else filter(self.slots, arguments(call)[:1]):
+                marked = any(isinstance(x, v.Initialized) for x in self.flow.values(inner))
+                if self.passes.activity.covers(call) and (marked or v.Returned(call) not in known):
+                    return True
+        return False
+
     def wraps_optimizer(self, step: ast.Call) -> bool:
         """Whether what steps here was built around an initialized optimizer, by outside code."""
         values = self.flow.values(receiver(step) or step)

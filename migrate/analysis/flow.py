@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from . import values as v
 from .apex_names import INITIALIZE, STAR_NAMES, external, only_without_apex
+from .attributes import last_store
 from .bindings import assigned_value, fillings, reaching
 from .calls import CallGraph
 from .classes import Classes
@@ -89,7 +90,8 @@ class Flow:
         if isinstance(node, ast.Name):
             yield from self._name(node)
         elif isinstance(node, ast.Attribute):
-            yield from self._attribute(node.value, node.attr)
+            store = last_store(node) if is_self(node.value) else None
+            yield from self.bound(store) if store else self._attribute(node.value, node.attr)
         elif isinstance(node, ast.Call):
             yield from self._call(node)
         elif isinstance(node, ast.Subscript):

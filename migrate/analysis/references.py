@@ -7,9 +7,9 @@ from . import values as v
 from .apex_names import STAR_NAMES, apex_aliases, is_apex
 from .bindings import reaching
 from .flow import Flow
-from .modules import Module, bound_name, module_of, place
+from .modules import Module, bound_name, module_of, place, scope_of
 from .project import Project
-from .syntax import call_of, parent, unique
+from .syntax import call_of, parent, statement_of, unique
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,20 @@ def find_references(flow: Flow, modules: list[Module]) -> list[Reference]:
             for mention in module.mentions(identifier):
                 if reference := _widest(flow, mention):
                     found[reference.node] = reference
-                    following += [] if reference.call else flow.calls.carriers(reference.node)
+                    following += [] if reference.call else _carriers(flow, reference.node)
         identifiers += [name for name in unique(following) if name not in identifiers]
     return sorted(found.values(), key=lambda reference: place(reference.node))
+
+
+def _carriers(flow: Flow, node: ast.expr) -> list[str]:
+    """Also what the callers assign it to, if it is returned."""
+    is_returned = isinstance(statement_of(node), ast.Return)
+    callers = flow.calls.callers(scope_of(node)) if is_returned else []
+    return [
+        name
+        for each in (node, *(site.call for site in callers))
+        for name in flow.calls.carriers(each)
+    ]
 
 
 def _apex_name(values: tuple[v.Value, ...]) -> str | None:

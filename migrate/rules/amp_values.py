@@ -47,7 +47,8 @@ def generic_loader(context: Context, use: Reference) -> ast.keyword | None:
 
 def rewrite_amp_value(context: Context, use: Reference, home: Home | None) -> None:
     node, above = use.node, parent(use.node)
-    in_container = isinstance(above, ast.Dict | ast.List | ast.Tuple) or (
+    is_result = isinstance(above, ast.Tuple) and isinstance(parent(above), ast.Return)
+    in_container = (isinstance(above, ast.Dict | ast.List | ast.Tuple) and not is_result) or (
         isinstance(above, ast.Assign) and isinstance(above.targets[0], ast.Subscript)
     )
     if is_question(node, context.availability):

@@ -10,7 +10,7 @@ from ..analysis.events import Slots
 from ..analysis.modules import Module
 from ..analysis.passes import Effect
 from ..analysis.precision import Precision
-from ..analysis.setups import Setup
+from ..analysis.setups import Setup, scaled_optimizers
 from ..analysis.slices import Slice
 from ..analysis.syntax import arguments, find, last_name, parent, receiver, unique
 from ..analysis.torch_ops import LOWERED
@@ -98,6 +98,7 @@ def _check(context: Context) -> None:
                     initialize.call,
                     "the handle of the old `amp.init` API is used",
                 )
+    _check_nothing_is_hidden(context)
     for call in context.events.scale_losses:
         check_scale_loss(context, call)
         if not context.events.everything:
@@ -133,6 +134,26 @@ def _check(context: Context) -> None:
                     call,
                     "GradScaler cannot train weights that are cast to half by hand",
                 )
+
+
+def _check_nothing_is_hidden(context: Context) -> None:
+    scaled = [e for call in context.events.scale_losses for e in scaled_optimizers(call)]
+    for optimizer in (*scaled, *(mention.value for mention in context.setup.step_mentions)):
+        if context.events.may_be_wrapper(optimizer):
+            message = (
+                "this is the initialized optimizer on some paths, and a wrapper around it on others"
+            )
+            raise Obstacle(codes.STEP_NOT_FOUND, optimizer, message)
+    for call in (call for scope in context.activity.scopes for call in scope.calls):
+        is_block = last_name(call.func) == "scale_loss" and isinstance(parent(call), ast.withitem)
+        if (
+            is_block
+            and not context.flow.externals(call.func)
+            and not context.flow.calls.resolved(call)
+        ):
+            raise Obstacle(
+                codes.AMP_AS_VALUE, call, "we cannot tell whether this is Apex's `scale_loss`"
+            )
 
 
 def _training(context: Context) -> tuple[Schedule | None, Home | None]:

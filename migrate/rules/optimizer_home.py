@@ -188,6 +188,7 @@ def optimizer_at(context: Context, node: ast.AST, slots: Slots) -> ast.expr | No
             and found <= slots
             and bindings
             and not looped
+            and not events.may_be_wrapper(candidate)
             and not _is_list(context, candidate)
         ):
             usable.append(candidate)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from .. import codes
 from ..analysis import values as v
+from ..analysis.apex_names import is_apex
 from ..analysis.bindings import is_certainly_bound, reaching_at, sole_value
 from ..analysis.events import Act
 from ..analysis.guards import is_about_precision, not_o0
@@ -223,7 +224,8 @@ class Switches:
             if imported_here or root.id in ("bool", "int", "str", "hasattr", "getattr", "len"):
                 return path
         values = self.context.flow.values(path)
-        wanted = {x for x in values if v.has_identity(x) or isinstance(x, v.External | v.Package)}
+        wanted = {x for x in values if v.has_identity(x) or isinstance(x, v.Package)}
+        wanted |= {x for x in values if isinstance(x, v.External) and not is_apex(x.name)}
         if isinstance(path, ast.Attribute) and (owner := self._path(path.value, node)):
             return ast.Attribute(owner, path.attr, ast.Load())
         candidates = sorted(self._visible(node), key=lambda pair: pair[0] != dotted(path))
@@ -242,6 +244,8 @@ class Switches:
             if its_module in held and not is_set_by_main_block(module_of(root), root.id):
                 return ast.Attribute(ast.Name(spelled), root.id, ast.Load())
         value = sole_value(path)
+        if any(isinstance(x, v.External) and is_apex(x.name) for x in values):
+            return None
         return (
             self._translate(value, scope_of(value), node)
             if value is not path and is_pure(value) and not isinstance(value, ast.Constant)

@@ -23,7 +23,7 @@ from ..analysis.syntax import (
     walk_local,
 )
 from ..analysis.tensors import is_torch_loss, operand_of
-from ..analysis.torch_ops import LOWERED, NEED_FP32
+from ..analysis.torch_ops import LOWERED, NEED_FP32, WIDENED_ON_CUDA
 from .bce import is_bce
 from .context import Context
 from .plan import Obstacle
@@ -72,6 +72,9 @@ def widen_at_uses(
     """Outside a region nothing casts for us, and autocast never casts `.cpu()`."""
     uncast = _uncast_scopes(context, coverage)
 
+    # The CPU's autocast leaves softmax, sums and the like in half precision, inside a region too.
+    on_cpu = context.options.device == "cpu"
+
     def runs_uncast(node: ast.AST) -> bool:
         return scope_of(node) in uncast and not coverage.in_region(node)
 
@@ -80,7 +83,7 @@ def widen_at_uses(
         for call in filter(context.activity.casts_at, scope.calls):
             if _leaves_for_the_cpu(call, halves_weights):
                 uses.append((list(filter(None, [receiver(call)])), _Use.TO_CPU))
-            elif runs_uncast(call):
+            elif runs_uncast(call) or (on_cpu and last_name(call.func) in WIDENED_ON_CUDA):
                 uses.append(_need_fp32(context, call))
         for operation in find(ast.BinOp, *scope.body) if scope in uncast else ():
             if context.activity.casts_at(operation) and runs_uncast(operation):

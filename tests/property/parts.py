@@ -149,8 +149,7 @@ def _epoch(case):
 _LOSSES = {
     "criterion": "$loss = $criterion($output, $y)\n",
     "functional": "$loss = F.cross_entropy($output, $y, label_smoothing=0.1)\n",
-    # CPU autocast, unlike CUDA's, leaves log_softmax in half precision: see docs/rewrites.md.
-    "by_hand": "log_probs = F.log_softmax($output.float(), dim=1)\n"
+    "by_hand": "log_probs = F.log_softmax($output, dim=1)\n"
     "$loss = -log_probs.gather(1, $y[:, None]).mean()\n",
     "two_terms": "$loss = $criterion($output, $y)\n"
     "$loss = $loss + 0.1 * F.mse_loss($output, F.one_hot($y, 3).float())\n",
