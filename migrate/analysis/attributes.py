@@ -17,39 +17,42 @@ from .syntax import (
 
 
 def last_store(read: ast.Attribute) -> ast.Attribute | None:
-    """The assignment in the same method that this read is sure to see."""
+    """The assignment in the same function that this read is sure to see."""
     stores = _stores_beside(read)
     earlier = [store for store in stores if end(statement_of(store)) <= start(read)]
     if not earlier or not dominates(statement_of(earlier[-1]), read):
         return None
     repeats = [loop for loop in loops_around(read) if not within(earlier[-1], loop)]
-    return None if repeats or _shares_self(earlier[-1], read) else earlier[-1]
+    return None if repeats or _shares_owner(earlier[-1], read) else earlier[-1]
 
 
 def is_superseded(store: ast.Attribute) -> bool:
-    """Whether the method assigns again before any other method could look."""
+    """Whether the function assigns again before any other could look."""
     statement = statement_of(store)
     later = [
         s
         for s in _stores_beside(store)
         if start(s) > end(statement) and statement_of(s) in block_of(statement)
     ]
-    return bool(later) and not _shares_self(store, later[0])
+    return bool(later) and not _shares_owner(store, later[0])
 
 
 def _stores_beside(path: ast.Attribute) -> list[ast.Attribute]:
     scope = scope_of(path)
+    if not isinstance(path.value, ast.Name):
+        return []
     return [
         other
         for other in scope.module.attributes[path.attr]
         if isinstance(other.ctx, ast.Store)
+        and isinstance(statement_of(other), ast.Assign)
         and scope_of(other) is scope
         and dotted(other) == dotted(path)
     ]
 
 
-def _shares_self(first: ast.Attribute, second: ast.Attribute) -> bool:
-    """Whether a method is called, or `self` is passed on, between the two."""
+def _shares_owner(first: ast.Attribute, second: ast.Attribute) -> bool:
+    """Whether a method is called, or the object is passed on, between the two."""
     after, before = end(statement_of(first)), start(statement_of(second))
     for name in scope_of(first).module.names[dotted(first.value) or ""]:
         above = parent(name)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from . import values as v
 from .apex_names import INITIALIZE, STAR_NAMES, external, only_without_apex
-from .attributes import last_store
+from .attributes import is_superseded, last_store
 from .bindings import assigned_value, fillings, reaching
 from .calls import CallGraph
 from .classes import Classes
@@ -90,7 +90,7 @@ class Flow:
         if isinstance(node, ast.Name):
             yield from self._name(node)
         elif isinstance(node, ast.Attribute):
-            store = last_store(node) if is_self(node.value) else None
+            store = last_store(node)
             yield from self.bound(store) if store else self._attribute(node.value, node.attr)
         elif isinstance(node, ast.Call):
             yield from self._call(node)
@@ -308,7 +308,11 @@ class Flow:
     def _outside_stores(self, name: str) -> Iterator[ast.Attribute]:
         for module in self.project.search(name, r"\.{}(?<!self\.{})(=[^=]|\b[\w \t.,)\]]*\s=[^=])"):
             for target in module.attributes.get(name, ()):
-                if isinstance(target.ctx, ast.Store) and not is_self(target.value):
+                if (
+                    isinstance(target.ctx, ast.Store)
+                    and not is_self(target.value)
+                    and not is_superseded(target)
+                ):
                     yield target
 
     def _item(self, base: Value, key: Key) -> Iterator[Value]:

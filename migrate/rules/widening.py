@@ -97,7 +97,7 @@ def widen_at_uses(
     for operands, use in sorted(
         (u for u in uses if u[0]), key=lambda u: (scope_of(u[0][0]).module.path, end(u[0][0]))
     ):
-        known = anywhere if use is _Use.TO_CPU else outside
+        known = anywhere if use is _Use.TO_CPU or on_cpu else outside
         for spread in (o for o in operands if isinstance(o, ast.Starred) and known.may_be_half(o)):
             raise Obstacle(
                 codes.FP32_ISLAND, spread, "these operands must be fp32 here; pass them one by one"
