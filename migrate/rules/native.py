@@ -28,12 +28,13 @@ from .islands import keep_explicit_fp32
 from .mixed_dtypes import fix_mixed_dtypes, model_files
 from .model_outputs import model_outputs, widen_loss_inputs, widen_outputs
 from .optimizer_home import OptimizerHome
+from .placement import make_schedule
 from .plan import Obstacle, Plan
 from .readers import rewrite_early_readers, rewrite_master_params
 from .regions import Regions
 from .scaffolding import is_question
 from .scale_loss import check_scale_loss, rewrite_backwards
-from .schedule import Schedule, make_schedule
+from .schedule import Schedule
 from .steps import check_steps, rewrite_steps
 from .switches import Switches
 from .twins import merge_twins

@@ -1,15 +1,13 @@
 """Apex beyond `amp`: to torch where it has the same thing, or else to `ampmigrate.compat`."""
 
 import ast
-import re
-from collections.abc import Callable
 
 from .. import codes
 from ..analysis import values as v
 from ..analysis.apex_names import STAR_NAMES, apex_aliases, is_apex, tried_aliases
 from ..analysis.availability import Availability
 from ..analysis.bindings import reaching
-from ..analysis.modules import Module, bound_name, module_of, scope_of
+from ..analysis.modules import Module, bound_name, module_of
 from ..analysis.references import Reference
 from ..analysis.syntax import (
     branches,
@@ -17,8 +15,6 @@ from ..analysis.syntax import (
     find,
     last_name,
     local_ancestors,
-    parent,
-    start,
     statement_of,
     targets_in,
     unique,
@@ -28,7 +24,7 @@ from ..codes import Code
 from ..edits import Part
 from ..options import Options
 from ..results import Outcome
-from .data_parallel import why_not_torch_ddp
+from .counterparts import Counterparts, NotTheSame, Replacement
 from .fates import Fate
 from .imports import Destinations, Imports
 
@@ -45,84 +41,12 @@ _IN_COMPAT = {
     "multi_tensor_apply",
 }
 _COMPAT_PACKAGES = ("parallel", "optimizers", "normalization", "fp16_utils", "multi_tensor_apply")
-_ADAM = (
-    "params",
-    "lr",
-    "bias_correction",
-    "betas",
-    "eps",
-    "adam_w_mode",
-    "weight_decay",
-    "amsgrad",
-)
-_SGD = ("params", "lr", "momentum", "dampening", "weight_decay", "nesterov", "wd_after_momentum")
-_NORM = ("normalized_shape", "eps", "elementwise_affine", "memory_efficient")
-_BATCH_NORM = (
-    "num_features",
-    "eps",
-    "momentum",
-    "affine",
-    "track_running_stats",
-    "process_group",
-    "channel_last",
-)
-_DDP_TUNING = (
-    "message_size",
-    "allreduce_always_fp32",
-    "gradient_predivide_factor",
-    "num_allreduce_streams",
-)
-
-
 _TORCH_LAYERS = {
     "FusedLayerNorm": "LayerNorm",
     "FusedRMSNorm": "RMSNorm",
     "SyncBatchNorm": "SyncBatchNorm",
     "convert_syncbn_model": "SyncBatchNorm",
 }
-
-
-class NotTheSame(Exception):
-    """torch's counterpart would behave differently here; the argument says how."""
-
-
-class Replacement:
-    """One use of an Apex class or function, and the torch call that it becomes."""
-
-    def __init__(self, use: Reference, path: str, parameters: tuple[str, ...]) -> None:
-        self.use = use
-        self.path = path
-        self.given: dict[str, ast.expr] = {}
-        self.dropped: list[str] = []
-        self.added: list[tuple[Part, ...]] = []
-        call = use.call
-        if call and (
-            len(call.args) > len(parameters)
-            or any(isinstance(a, ast.Starred) for a in call.args)
-            or any(k.arg is None for k in call.keywords)
-        ):
-            raise NotTheSame("its arguments are not spelled out")
-        if call:
-            self.given = dict(zip(parameters, call.args, strict=False))
-            self.given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
-
-    def allow(
-        self, kept: tuple[str, ...], ignored: tuple[str, ...] = (), **defaults: object
-    ) -> None:
-        """`defaults` are arguments that torch lacks, each with its one harmless value."""
-        for name, value in self.given.items():
-            if name in ignored or (name in defaults and constant(value) == defaults[name]):
-                self.dropped.append(name)
-            elif name not in kept:
-                raise NotTheSame(f"its `{name}` argument does not carry over to torch's")
-
-    def must_be_called(self) -> None:
-        above = parent(self.use.node)
-        test = parent(above) if isinstance(above, ast.Tuple) else above
-        if not self.use.call and not (
-            isinstance(test, ast.Call) and last_name(test.func) == "isinstance"
-        ):
-            raise NotTheSame("it is subclassed or passed on, and torch's takes other arguments")
 
 
 class OtherApex:
@@ -138,19 +62,10 @@ class OtherApex:
         self.project = imports.project
         self.plan = imports.plan
         self.availability = availability
-        self.fates = fates
         self._reported: set[tuple[Module, str]] = set()
         self.going = going
         self.options = options
-        self.rules: dict[str, Callable[[Reference], Replacement]] = {
-            "DistributedDataParallel": self._data_parallel,
-            "SyncBatchNorm": self._sync_batch_norm,
-            "convert_syncbn_model": self._convert_sync_batch_norm,
-            "FusedAdam": self._adam,
-            "FusedSGD": self._sgd,
-            "FusedLayerNorm": self._layer_norm,
-            "FusedRMSNorm": self._rms_norm,
-        }
+        self.rules = Counterparts(imports.project, imports.plan, fates).by_symbol
 
     def rewrite(self, references: list[Reference]) -> None:
         # `isinstance(x, cfg.norm)` may mean another class too; the assignment is what changes.
@@ -306,90 +221,6 @@ class OtherApex:
                 use,
                 f"`{_symbol(use)}` is now `{replacement.path}`",
             )
-
-    def _data_parallel(self, use: Reference) -> Replacement:
-        made = Replacement(
-            use,
-            "torch.nn.parallel.DistributedDataParallel",
-            ("module", "message_size", "delay_allreduce"),
-        )
-        made.must_be_called()
-        made.allow(("module",), (*_DDP_TUNING, "delay_allreduce"), gradient_average=True)
-        if reason := why_not_torch_ddp(self.project, use, [fate.setup for fate in self.fates]):
-            raise NotTheSame(reason)
-        made.added.append(("broadcast_buffers=False",))
-        # Apex always allowed parameters that never get a gradient. In torch that permission rules
-        # out re-entrant checkpointing, so there it is only given where Apex's was asked for.
-        delay = made.given.get("delay_allreduce", ast.Constant(False))
-        checkpoints = self.project.search("checkpoint", r"utils\.{}|utils import {}")
-        if not checkpoints or constant(delay) is not False:
-            made.added.append(("find_unused_parameters=True",))
-        return made
-
-    def _sync_batch_norm(self, use: Reference) -> Replacement:
-        made = Replacement(use, "torch.nn.SyncBatchNorm", _BATCH_NORM)
-        made.allow(_BATCH_NORM[:6], channel_last=False, fuse_relu=False)
-        return made
-
-    def _convert_sync_batch_norm(self, use: Reference) -> Replacement:
-        made = Replacement(
-            use,
-            "torch.nn.SyncBatchNorm.convert_sync_batchnorm",
-            ("module", "process_group", "channel_last"),
-        )
-        made.allow(("module", "process_group"), channel_last=False)
-        stores = [
-            t
-            for s in scope_of(use.node).body
-            for t in targets_in(s)
-            if re.match(r"optim(izer)?($|_[dg]$)", last_name(t))
-        ]
-        if any(start(target) < start(use.node) for target in stores):
-            message = (
-                "the optimizer is built first, so Apex left the batchnorm weights untrained;"
-                " they now train"
-            )
-            self.plan.note(codes.SYNC_BN_PARAMETERS, use.node, message)
-        return made
-
-    def _adam(self, use: Reference) -> Replacement:
-        made = Replacement(use, "torch.optim.AdamW", _ADAM)
-        if not use.call:
-            raise NotTheSame("it is not called here, and torch's has another default weight decay")
-        if self.project.search("load_state_dict", r"(?i)opt\w*\]?\.{}"):
-            raise NotTheSame("the project restores optimizer state, and torch's cannot read Apex's")
-        mode = constant(made.given.get("adam_w_mode", ast.Constant(True)))
-        if not isinstance(mode, bool):
-            raise NotTheSame("`adam_w_mode` is only known at run time")
-        made.allow(
-            ("params", "lr", "betas", "eps", "weight_decay"),
-            ("adam_w_mode",),
-            bias_correction=True,
-            amsgrad=False,
-            set_grad_none=True,
-        )
-        if not mode:
-            made.path = "torch.optim.Adam"
-        elif "weight_decay" not in made.given:
-            made.added.append(("weight_decay=0.0",))
-        return made
-
-    def _sgd(self, use: Reference) -> Replacement:
-        made = Replacement(use, "torch.optim.SGD", _SGD)
-        made.allow(_SGD[:6], ("materialize_master_grads", "set_grad_none"), wd_after_momentum=False)
-        return made
-
-    def _layer_norm(self, use: Reference) -> Replacement:
-        made = Replacement(use, "torch.nn.LayerNorm", _NORM)
-        made.allow(_NORM[:3], ("memory_efficient",))
-        return made
-
-    def _rms_norm(self, use: Reference) -> Replacement:
-        made = Replacement(use, "torch.nn.RMSNorm", _NORM)
-        made.must_be_called()
-        made.allow(_NORM[:3], ("memory_efficient",))
-        made.added += [("eps=1e-5",)] * ("eps" not in made.given)
-        return made
 
 
 def _symbol(use: Reference) -> str:
