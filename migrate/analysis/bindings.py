@@ -185,3 +185,17 @@ def as_read(target: ast.Name) -> ast.Name:
         target.__dict__["as_read"] = read
     use: ast.Name = target.__dict__["as_read"]
     return use
+
+
+def read_at(path: str, place: ast.AST) -> ast.expr:
+    """`a.b.c` as if the user had written it there, to ask what it would mean."""
+    expression = ast.parse(path, mode="eval").body
+    line, column = start(place)
+    above = statement_of(place)
+    node: ast.AST | None = expression
+    holder: ast.AST = above
+    while node is not None:
+        node.__dict__.update(parent=holder, scope=scope_of(above), lineno=line, col_offset=column)
+        node.__dict__.update(end_lineno=line, end_col_offset=column)
+        holder, node = node, getattr(node, "value", None)
+    return expression

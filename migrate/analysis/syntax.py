@@ -79,8 +79,9 @@ def header_expressions(statement: ast.stmt) -> list[ast.AST]:
         return []
     if not blocks(statement):
         return [statement]
-    children = ast.iter_child_nodes(statement)
-    return [child for child in children if isinstance(child, ast.expr | ast.withitem)]
+    holders = getattr(statement, "items", [statement])
+    children = (child for holder in holders for child in ast.iter_child_nodes(holder))
+    return [child for child in children if isinstance(child, ast.expr)]
 
 
 def walk_local(node: ast.AST) -> list[ast.AST]:

@@ -1,9 +1,10 @@
 """The scaler as an attribute of the optimizer, which crosses any interface unchanged."""
 
 import ast
+import re
 
 from .. import codes
-from ..analysis.bindings import reaching_at
+from ..analysis.bindings import is_certainly_bound, reaching_at, read_at
 from ..analysis.events import Slots
 from ..analysis.modules import Scope, scope_of, text_of
 from ..analysis.setups import scaled_optimizers
@@ -28,6 +29,8 @@ from ..analysis.syntax import (
 from .context import Context, real_scope
 from .homes import NAMES, Home, Need
 from .plan import Obstacle
+
+_HOLDER = re.compile(r"self|opt|state|trainer|runner|engine|solver|learner|ctx|context")
 
 
 class OptimizerHome(Home):
@@ -62,7 +65,7 @@ class OptimizerHome(Home):
         holder = holder or optimizer
         if holder is None:
             return self._hand_down(node, scaler)
-        spelled = text_of(holder)
+        spelled = dotted(holder) or text_of(holder)
         if isinstance(holder, ast.Name) and optimizer is None:
             self._note_optional(holder, node)
         if not self._is_steady(holder, node):
@@ -160,42 +163,43 @@ class OptimizerHome(Home):
 
 
 def optimizer_at(context: Context, node: ast.AST, slots: Slots) -> ast.expr | None:
-    """An expression of the node's function that is one of these optimizers, and is valid there."""
-    scope, events = real_scope(node), context.events
-    named = [e for call in events.scale_losses for e in scaled_optimizers(call)]
-    named += [mention.value for mention in context.setup.step_mentions]
-    named += [e for i in context.setup.initializes for e in i.optimizers if dotted(e)]
-    words = {last_name(expression) for expression in named}
-    if isinstance(scope.node, Function):
-        words |= {parameter.arg for parameter in parameters(scope.node) if "opt" in parameter.arg}
-    mentions = [mention for word in sorted(words) for mention in scope.module.mentions(word)]
-    lineage = context.flow.classes.lineage(scope.owner_class) if scope.owner_class else []
+    """An expression that is one of these optimizers at this very place."""
+    events = context.events
     usable = []
-    for candidate in unique([*named, *mentions]):
-        home, root = real_scope(candidate), root_name(candidate)
-        related = home is scope or (home.owner_class in lineage and scope.self_parameter)
-        if not (related and root and dotted(candidate)):
-            continue
-        if home is not scope and not (scope.self_parameter and root.id == scope.self_parameter.arg):
-            continue
-        found = events.slots(candidate)
-        bindings = reaching_at(root.id, node)
+    for spelling in _spellings(context, real_scope(node)):
+        root = spelling.partition(".")[0]
         looped = any(
-            isinstance(parent(binding), ast.For | ast.comprehension) for binding in bindings
+            isinstance(parent(b), ast.For | ast.comprehension) for b in reaching_at(root, node)
         )
+        if looped or not is_certainly_bound(root, node):
+            continue
+        candidate = read_at(spelling, node)
+        found = events.slots(candidate)
         if (
             found
             and found <= slots
-            and bindings
-            and not looped
             and not events.may_be_wrapper(candidate)
             and not _is_list(context, candidate)
         ):
             usable.append(candidate)
     # The optimizer that is initialized first is the least likely to be left out.
-    return min(
-        usable, key=lambda e: (min(events.slots(e)), real_scope(e) is not scope), default=None
-    )
+    return min(usable, key=lambda candidate: min(events.slots(candidate)), default=None)
+
+
+def _spellings(context: Context, scope: Scope) -> list[str]:
+    """How the project writes its optimizers, the function's own ways first."""
+    named = [e for call in context.events.scale_losses for e in scaled_optimizers(call)]
+    named += [mention.value for mention in context.setup.step_mentions]
+    named += [e for i in context.setup.initializes for e in i.optimizers]
+    words = sorted({last_name(expression) for expression in named} - {""})
+    mentions = [*named, *(mention for word in words for mention in scope.module.mentions(word))]
+    own = [dotted(mention) for mention in mentions if real_scope(mention) is scope]
+    given = [p.arg for p in parameters(scope.node)] if isinstance(scope.node, Function) else []
+    paths = [path.split(".") for path in filter(None, map(dotted, named))]
+    tails = unique(".".join(path[cut:]) for path in paths for cut in range(1, len(path)))
+    holders = [name for name in given if _HOLDER.search(name)] + [path for path in own if path]
+    nested = [f"{holder}.{tail}" for holder in holders for tail in tails]
+    return unique([*filter(None, own), *(name for name in given if "opt" in name), *nested])
 
 
 def _is_list(context: Context, expression: ast.expr) -> bool:

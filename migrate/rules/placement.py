@@ -201,7 +201,8 @@ class _Placer:
                 return Obstacle(codes.GRADIENT_ORDER, event.node, fault)
         for _, event in marked.nodes(Act.READ):
             is_early = any(event.node is early.node for early in plan.early_readers)
-            if outcome.finds(event, Grads.TRUE if is_early else Grads.SCALED):
+            wrong = outcome.finds(event, Grads.TRUE if is_early else Grads.SCALED)
+            if wrong and event not in plan.foreign_readers:
                 message = "these gradients are scaled on some paths and unscaled on others"
                 return Obstacle(codes.GRADIENTS_READ_EARLY, event.node, message)
         return None

@@ -15,6 +15,8 @@ from ..analysis.syntax import (
     argument,
     branches,
     constant,
+    enclosing_statements,
+    find,
     last_name,
     loops_around,
     may_follow,
@@ -43,6 +45,7 @@ class Schedule:
     """Where each of those must allow for the scale: at the call, or inside its helper."""
     readers: list[Event] = field(default_factory=list)
     readers_in_block: list[Event] = field(default_factory=list)
+    foreign_readers: list[Event] = field(default_factory=list)
     stepless: list[Event] = field(default_factory=list)
     """Backward passes that no step follows."""
     discarded: list[Event] = field(default_factory=list)
@@ -74,6 +77,7 @@ class _Sorter:
     def __init__(self, order: Order) -> None:
         self.order = order
         self.events = order.events
+        self.foreign_networks: set[str] = set()
         self._classify_bare_backwards()
         order.with_bare_scaled(order.trace)
         self.outcome = play(order.trace, len(self.events.optimizers))
@@ -140,9 +144,20 @@ class _Sorter:
             receiver(call) if not passes.flow.externals(call.func) else argument(call, 0, "tensors")
         )
         found = slice_of(passes, loss or call, through_detach=False)
-        return (
-            assume or not found.complete or any(passes.kind(c) is Kind.MODEL for c in found.calls)
-        )
+        # Unseen arguments only bring the model's outputs if this function does not make them.
+        unseen = not found.complete and not any(map(passes.is_model_call, scope_of(call).calls))
+        reaches = assume or unseen or any(passes.kind(c) is Kind.MODEL for c in found.calls)
+        if not reaches:
+            self.foreign_networks.update(unparse(c.func) for c in found.calls)
+        return reaches
+
+    def _reads_foreign_network(self, reader: Event) -> bool:
+        """A network with an optimizer of its own, whose gradients were never scaled."""
+        loops = [s.iter for s in enclosing_statements(reader.node) if isinstance(s, ast.For)]
+        calls = find(ast.Call, reader.node, *loops)
+        owners = [receiver(call, "parameters", "named_parameters") for call in calls]
+        names = {unparse(owner) for owner in owners if owner is not None}
+        return bool(names) and names <= self.foreign_networks
 
     def _check_all_reached(self, plan: Schedule) -> None:
         seen = {event.node for event in self.order.trace.events if event}
@@ -206,6 +221,9 @@ class _Sorter:
 
     def _sort_readers(self, plan: Schedule) -> None:
         for event in self.order.of(Act.READ, Act.MAYBE_READ):
+            if self._reads_foreign_network(event):
+                plan.foreign_readers.append(event)
+                continue
             pending = self.outcome.finds(event, Grads.SCALED)
             later = [
                 other

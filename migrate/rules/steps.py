@@ -12,6 +12,7 @@ from ..analysis.syntax import (
     blocks,
     call_of,
     constant,
+    dotted,
     last_name,
     receiver,
     statement_of,
@@ -162,12 +163,16 @@ def _unscaling(
         optimizer = direct or optimizer_at(context, statement, frozenset({slot}))
         if optimizer is None:
             return _unscale_all(context, home, event, statement, number)
-        line = f"{home.at(statement, number, optimizer)}.unscale_({text_of(optimizer)})"
+        line = f"{home.at(statement, number, optimizer)}.unscale_({_spelled(optimizer)})"
         if event.node in schedule.guarded:
-            lines += [_if_gradients(context, statement, text_of(optimizer)), f"\t{line}"]
+            lines += [_if_gradients(context, statement, _spelled(optimizer)), f"\t{line}"]
         else:
             lines.append(line)
     return lines
+
+
+def _spelled(optimizer: ast.expr) -> str:
+    return dotted(optimizer) or text_of(optimizer)
 
 
 def _unscale_all(

@@ -14,7 +14,7 @@ PROGRAMS = [
     path.read_text()
     for rule in ("scale_loss", "scaffolding", "steps", "state")
     for path in sorted(FIXTURES.glob(f"rules/{rule}/*/before/train.py"))
-]
+] + [path.read_text() for path in sorted(FIXTURES.glob("oracle/programs/[l-m]*/train.py"))]
 ONE_STATEMENT_BODY = re.compile(
     r"^( *)((?:if|with|else)\b[^\n#]*:)\n\1    ([\w.]+\([^\n]*\))\n(?!\s*\1    |\s*#)", re.M
 )
