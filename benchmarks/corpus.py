@@ -14,7 +14,7 @@ from pathlib import Path
 from measures import compiles, imported_packages, new_undefined_names
 
 from ampmigrate import engine
-from ampmigrate.codes import CODES
+from ampmigrate.codes import CODES, INTERNAL_ERROR
 from ampmigrate.options import Options
 from ampmigrate.report import patch_base, render_diff, render_text
 from ampmigrate.results import Result
@@ -63,6 +63,8 @@ def measure(project: Path, diffs: Path | None) -> Measurement:
 
 def judge(result: Result, tree: Tree, measurement: Measurement) -> None:
     measurement.setups.update(setup.outcome for setup in result.setups)
+    # The engine survives its own faults by falling back, but they count as crashes here.
+    measurement.crashes += [f.message for f in result.findings if f.code == INTERNAL_ERROR.id]
     if any(setup.outcome != "native" for setup in result.setups):
         measurement.blocking_codes.update(
             finding.code for finding in result.findings if finding.outcome in ("shim", "manual")

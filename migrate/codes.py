@@ -309,6 +309,6 @@ INTERNAL_ERROR = _code(
     "AMP902",
     "internal-error",
     """ampmigrate checks each result before it writes: it must compile, have no new undefined name
-    and be left alone by a second run. This one failed. That is a bug in ampmigrate; please report
-    it with the code around this line.""",
+    and be left alone by a second run. This one failed, or the analysis before it did. That is a bug
+    in ampmigrate; please report it with the code around this line.""",
 )

@@ -38,9 +38,9 @@ def is_superseded(store: ast.Attribute) -> bool:
 
 
 def _stores_beside(path: ast.Attribute) -> list[ast.Attribute]:
-    scope = scope_of(path)
-    if not isinstance(path.value, ast.Name):
+    if not isinstance(path.value, ast.Name) or parent(path) is None:
         return []
+    scope = scope_of(path)
     return [
         other
         for other in scope.module.attributes[path.attr]

@@ -25,7 +25,7 @@ class Solver:
         question = (rule, about)
         if question not in self._answers:
             self._answers[question] = ()
-            self._askers[question] = {}
+            self._askers.setdefault(question, {})
             if len(self._stack) < _MAX_NESTING:
                 self._evaluate(question)
             else:
@@ -44,9 +44,12 @@ class Solver:
         self._stack.append(question)
         try:
             found = list(rule(*about))
+        except BaseException:
+            self._answers.pop(question, None)  # half an answer must not pass for a whole one
+            raise
         finally:
             self._stack.pop()
-        known = self._answers[question]
+        known = self._answers.setdefault(question, ())
         merged = tuple(dict.fromkeys((*known, *found)))[:_MAX_ITEMS]
         if len(merged) > len(known):
             self._answers[question] = merged

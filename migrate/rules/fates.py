@@ -1,5 +1,6 @@
 """Decides for each setup whether it goes native, and says why not."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -106,11 +107,12 @@ def _fate(setup: Setup, availability: Availability, options: Options) -> Fate:
         fate.plan = plan
     except Obstacle as obstacle:
         fate.fall_back(obstacle, options)
-    except RecursionError:
-        fate.fall_back(
-            Obstacle(codes.INTERNAL_ERROR, setup.anchor, "the code is nested too deeply to follow"),
-            options,
-        )
+    except Exception as error:
+        # One setup that trips the analysis must not cost the user all the others.
+        if os.environ.get("AMPMIGRATE_TRACEBACK"):
+            raise
+        message = f"the analysis failed with {type(error).__name__}; this is a bug in ampmigrate"
+        fate.fall_back(Obstacle(codes.INTERNAL_ERROR, setup.anchor, message), options)
     return fate
 
 
