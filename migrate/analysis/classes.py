@@ -67,7 +67,8 @@ class Classes:
                 yield from self._class_attribute(binding, bound=not isinstance(base, v.Class))
         if isinstance(base, v.Instance):
             # Set by a base class outside the project, or by setattr.
-            yield v.Member(v.Instance(self.lineage(base.node)[-1]), name)
+            users = [kind for kind in self.lineage(base.node) if _mentions(kind, name)]
+            yield v.Member(v.Instance(users[-1] if users else base.node), name)
             for kind in self.family(base.node) if is_self else self.lineage(base.node):
                 for target in filterfalse(is_superseded, self_stores(kind, name)):
                     yield from self.flow.bound(target)
@@ -96,6 +97,10 @@ class Classes:
             )
             for other in others
         )
+
+
+def _mentions(kind: ast.ClassDef, name: str) -> bool:
+    return any(within(node, kind) for node in module_of(kind).attributes.get(name, ()))
 
 
 def self_stores(kind: ast.ClassDef, name: str) -> list[ast.Attribute]:

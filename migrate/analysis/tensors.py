@@ -11,9 +11,11 @@ from .syntax import (
     arguments,
     call_of,
     constant,
+    exclusive,
     last_name,
     parent,
     receiver,
+    start,
     statement_of,
     targets_in,
 )
@@ -21,7 +23,7 @@ from .torch_ops import FLOATING, LOSSES, LOWERED, NOT_HALF, RANKING, RETURNS_TUP
 
 _INTEGER_NAME = re.compile(
     r"(^|_)(ids?|idxs?|inds?|ind(ex|ices)|lens?|lengths?|sizes?|labels?|tokens?|tags?|counts?"
-    r"|correct|class(es)?|cls|targets?|gts?|n|num|hyps?)($|_)",
+    r"|correct|classes|targets?|gts?|n|num|hyps?)($|_)",
     re.I,
 )
 _CONTAINER_METHODS = frozenset({"values", "items", "get", "pop", "split", "chunk", "unbind"})
@@ -109,7 +111,19 @@ class Tensors:
         if depth > 10:
             return False
         if isinstance(node, ast.arg) or isinstance(getattr(node, "ctx", None), ast.Store):
-            return any(self.is_used_as_floating(use, depth + 1) for use in uses_of(node))
+            uses = uses_of(node)
+            if any(last_name(getattr(parent(use), "func", use)) == "isinstance" for use in uses):
+                return False
+            # A use that another assignment also reaches may only ever see that one's value.
+            own = [
+                use
+                for use in uses
+                if not any(
+                    start(other) > start(node) and not exclusive(other, node)
+                    for other in reaching(use)
+                )
+            ]
+            return any(self.is_used_as_floating(use, depth + 1) for use in own)
         above = parent(node)
         if isinstance(above, ast.Assign):
             return isinstance(above.targets[0], ast.Name) and self.is_used_as_floating(

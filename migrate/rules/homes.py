@@ -211,7 +211,13 @@ class SelfHome(Home):
         """`trainer` in `trainer.forward(x)`, in code outside the class."""
         flow = self.context.flow
         for name in find(ast.Name, *header_expressions(statement)):
-            values = [x for x in flow.values(name) if not isinstance(x, v.Returned)]
+            # Not if it may have been wrapped since, as by DataParallel.
+            sites = [
+                v.Returned(x.site)
+                for x in flow.values(name)
+                if isinstance(x, v.Instance) and x.site
+            ]
+            values = [x for x in flow.values(name) if x not in sites]
             is_ours = all(
                 isinstance(x, v.Instance) and x.site and self.owner in flow.classes.lineage(x.node)
                 for x in values

@@ -71,7 +71,13 @@ def widen_outputs(context: Context, outputs: list[ast.expr]) -> None:
 def widen_loss_inputs(context: Context, precision: Precision, calls: list[ast.Call]) -> None:
     """At O2 a loss of the user's own got fp32 outputs, also those that `model_outputs` missed."""
     for call in unique(calls):
-        if context.passes.kind(call) is not Kind.CRITERION or is_torch_loss(context.passes, call):
+        is_function = (
+            "loss" in last_name(call.func).lower()
+            and context.flow.calls.resolved(call)
+            and not context.passes.is_pass(call)
+        )
+        is_module = context.passes.kind(call) is Kind.CRITERION
+        if not (is_function or is_module) or is_torch_loss(context.passes, call):
             continue
         for given in filter(precision.may_be_half, arguments(call)):
             if precision.tensors.is_floating(given) or precision.tensors.is_used_as_floating(given):

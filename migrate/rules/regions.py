@@ -329,6 +329,8 @@ class Regions:
             self.context.edits.wrap(run, f"with {header}:")
 
     def _header(self, nodes: Sequence[ast.stmt | ast.expr]) -> str | None:
+        if not self.switches.is_at_hand(nodes[0]) and not any(map(self._is_essential, nodes)):
+            return None
         try:
             enabled = self.switches.at(nodes[0])
         except Unreachable:
@@ -338,6 +340,11 @@ class Regions:
         if any(Effect.WRITES_WEIGHTS in self.demand.effects(node) for node in nodes):
             autocast = autocast[:-1] + ", cache_enabled=False)"
         return autocast
+
+    def _is_essential(self, node: ast.AST) -> bool:
+        """Some other network at inference is only a guess, and not worth changing signatures."""
+        trains = not self.demand.training.isdisjoint(find(ast.stmt, statement_of(node)))
+        return trains or Effect.MODEL in self.demand.effects(node)
 
     def _leave_in_fp32(self, node: ast.AST) -> None:
         scope = scope_of(statement_of(node))

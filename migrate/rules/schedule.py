@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from .. import codes
+from ..analysis import values as v
 from ..analysis.events import Act, Event, Slots
 from ..analysis.homogeneity import ONE, ZERO, degree_of_call
 from ..analysis.modules import scope_of
@@ -13,8 +14,10 @@ from ..analysis.protocol import Grads, play
 from ..analysis.slices import slice_of
 from ..analysis.syntax import (
     argument,
+    arguments,
     branches,
     constant,
+    dotted,
     enclosing_statements,
     find,
     last_name,
@@ -146,10 +149,31 @@ class _Sorter:
         found = slice_of(passes, loss or call, through_detach=False)
         # Unseen arguments only bring the model's outputs if this function does not make them.
         unseen = not found.complete and not any(map(passes.is_model_call, scope_of(call).calls))
-        reaches = assume or unseen or any(passes.kind(c) is Kind.MODEL for c in found.calls)
+        reaches = (
+            assume
+            or unseen
+            or any(
+                passes.kind(c) is Kind.MODEL or self._shares_weights(c.func) for c in found.calls
+            )
+        )
         if not reaches:
             self.foreign_networks.update(unparse(c.func) for c in found.calls)
         return reaches
+
+    def _shares_weights(self, network: ast.expr) -> bool:
+        """`other.encoder = model.encoder`, or `other = Other(model.encoder)`."""
+        passes = self.events.passes
+        built = [x.call for x in passes.flow.values(network) if isinstance(x, v.Returned)]
+        given = [a for call in built if last_name(call.func) != "deepcopy" for a in arguments(call)]
+        for name in scope_of(network).module.names.get(last_name(network), ()):
+            statement = statement_of(name)
+            if (
+                isinstance(statement, ast.Assign)
+                and within(name, statement.targets[0])
+                and name is not statement.targets[0]
+            ):
+                given.append(statement.value)
+        return any(dotted(each) and passes.is_part_of_model(each) for each in given)
 
     def _reads_foreign_network(self, reader: Event) -> bool:
         """A network with an optimizer of its own, whose gradients were never scaled."""
