@@ -254,6 +254,13 @@ HALF_OUTPUTS = _code(
     not known to be plain tensors, so no `.float()` was added. torch's own losses cast for
     themselves, but a hand-written sigmoid or clamp before them now rounds in half precision.""",
 )
+UNSCALED_AT_O0 = _code(
+    "AMP213",
+    "unscaled-at-o0",
+    """Given `loss_scale="dynamic"`, Apex scaled the loss at O0 too, and skipped every step whose
+    gradients were not finite. At O0 the scaler is now disabled. Healthy fp32 steps are the same,
+    but one with an inf or NaN gradient is applied.""",
+)
 
 # 3xx: the rest of Apex.
 

@@ -2,6 +2,7 @@
 
 import ast
 import enum
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 
@@ -13,7 +14,9 @@ from .syntax import Comprehension, arguments, constant, last_name, parent, recei
 from .tensors import Tensors, has_integer_name, operand_of
 from .torch_ops import FLOATING, LOSSES, LOWERED, NOT_HALF, RANKING, WIDENED_ON_CUDA
 
-_COLLECTING = frozenset({"list", "tuple", "zip", "enumerate", "sum", "dict", "reversed", "sorted"})
+_COLLECTING = frozenset(
+    {"list", "tuple", "zip", "enumerate", "sum", "dict", "reversed", "sorted", "map"}
+)
 _FLOATING_NAME = re.compile(
     r"logit|score|prob|feat|emb|hidden|att(n|ention)|box|mel_|align|_gen$|heatmap", re.I
 )
@@ -50,6 +53,10 @@ class Precision:
     def given(self, widened: Iterable[ast.AST], counts: Callable[[ast.Call], bool]) -> "Precision":
         return Precision(self.passes, self.cuda_rules, self.widened.union(widened), counts)
 
+    @functools.cached_property
+    def _for_every_caller(self) -> "Precision":
+        return Precision(self.passes, self.cuda_rules, self.widened)
+
     def may_be_half(self, node: ast.AST) -> bool:
         return bool(self.verdicts(node))
 
@@ -62,7 +69,8 @@ class Precision:
     def _verdicts(self, node: ast.AST, index: int | None) -> Iterator[Half]:
         name = node.arg if isinstance(node, ast.arg) else last_name(node)
         # Losses come out of torch's loss functions, in fp32.
-        if node in self.widened or has_integer_name(node) or "loss" in name.lower():
+        is_loss = "loss" in name.lower() and not _is_alias(node)
+        if node in self.widened or has_integer_name(node) or is_loss:
             return
         computed = isinstance(node, ast.Call) and last_name(node.func) in FLOATING
         for source in self._sources(node, index):
@@ -158,17 +166,31 @@ class Precision:
         elif kind is Kind.CRITERION:
             return
         elif sites:
-            yield from ((result, index) for site in sites for result in site.callee.results)
+            # What such a call returns depends on its own arguments, whichever callers count.
+            asked = self if self.counts(call) else self._for_every_caller
+            for result in (result for site in sites for result in site.callee.results):
+                yield from asked.verdicts(result, index)
         elif name in _COLLECTING and receiver(call) is None:
             yield from ((given, None) for given in arguments(call))
+        elif any(n.startswith("einops.") for n in self.passes.flow.externals(call.func)):
+            yield from ((given, None) for given in call.args[:1])
         elif self.passes.is_torch_op(call):
             if name in NOT_HALF | LOSSES | {"cpu"} or (name in RANKING and index == 1):
                 return
             if name in WIDENED_ON_CUDA and self.cuda_rules:
                 return
-            mixes = name in LOWERED | {"where"} or self.passes.is_backward(call)
-            operands = arguments(call) if mixes else []
+            if self.passes.is_backward(call):
+                yield from [Half.FLOATING] * any(map(self.verdicts, arguments(call)))
+                return
+            operands = arguments(call) if name in LOWERED | {"where"} else []
             yield from ((x, None) for x in (operand_of(self.passes, call), *operands) if x)
+
+
+def _is_alias(node: ast.AST) -> bool:
+    """`logits_for_loss = logits` is no loss. A name that is read is judged where it is bound."""
+    return isinstance(node, ast.Name) and (
+        isinstance(node.ctx, ast.Load) or isinstance(assigned_value(node), ast.Name)
+    )
 
 
 def _takes_apart(node: ast.AST) -> bool:

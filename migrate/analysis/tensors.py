@@ -1,6 +1,7 @@
 """Whether an expression is a floating tensor, which is all that `.float()` is safe on."""
 
 import ast
+import functools
 import re
 
 from .bindings import assigned_value, reaching, source_of, uses_of
@@ -41,8 +42,11 @@ class Tensors:
     def __init__(self, passes: Passes) -> None:
         self.passes = passes
         self.flow = passes.flow
+        # Without these, functions that dispatch to one another take exponential time.
+        self.is_floating = functools.cache(self._is_floating)
+        self.is_used_as_floating = functools.cache(self._is_used_as_floating)
 
-    def is_floating(self, node: ast.expr, index: int | None = None, depth: int = 0) -> bool | None:
+    def _is_floating(self, node: ast.expr, index: int | None = None, depth: int = 0) -> bool | None:
         """Judged by how it was made; None if that does not show. `index` picks from a tuple."""
         if depth > _MAX_DEPTH:
             return None
@@ -86,7 +90,7 @@ class Tensors:
         if name in RANKING and index is not None:
             return False if index == 1 else None
         if index is not None:
-            return None
+            return self.passes.is_backward(call) or None
         makers = self.flow.makers(self.flow.values(call.func))
         if makers and all(_returns_one_tensor(maker) for maker in makers):
             return True
@@ -106,7 +110,7 @@ class Tensors:
             return self.is_floating(first, None, depth) or None
         return None
 
-    def is_used_as_floating(self, node: ast.AST, depth: int = 0) -> bool:
+    def _is_used_as_floating(self, node: ast.AST, depth: int = 0) -> bool:
         """Judged by what is done with an expression, or with the name that a binding makes."""
         if depth > 10:
             return False

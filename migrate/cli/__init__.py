@@ -7,7 +7,9 @@ from .rewrite import rewrite
 from .run import run
 
 
-@click.group(commands=[rewrite, run, explain], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[rewrite, run, explain], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="ampmigrate", prog_name="ampmigrate")
 def main() -> None:
     """Migrate NVIDIA apex.amp training code to torch.amp."""

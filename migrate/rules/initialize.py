@@ -61,6 +61,10 @@ def check_initialize(context: Context, initialize: Initialize) -> None:
 
 
 def _report(context: Context, initialize: Initialize) -> None:
+    is_dynamic = constant(initialize.options.get("loss_scale")) == "dynamic"
+    if is_dynamic and initialize.optimizers and "O0" in initialize.levels:
+        message = "at O0 a step whose gradients are not finite is no longer skipped"
+        context.plan.note(codes.UNSCALED_AT_O0, initialize.call, message)
     if initialize.never_casts:
         return
     call, halving = initialize.call, sorted(initialize.levels & {"O2", "O3"})

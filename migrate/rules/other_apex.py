@@ -69,7 +69,7 @@ class OtherApex:
 
     def rewrite(self, references: list[Reference]) -> None:
         # `isinstance(x, cfg.norm)` may mean another class too; the assignment is what changes.
-        references = [r for r in references if self._is_only_apex(r) and not self._is_dead(r)]
+        references = [r for r in references if self._is_only_apex(r) and not self._is_dead(r.node)]
         # All uses of one class go the same way, or `isinstance` would stop matching.
         for symbol in unique(map(_symbol, references)):
             uses = [use for use in references if _symbol(use) == symbol]
@@ -79,6 +79,8 @@ class OtherApex:
                     raise NotTheSame("" if symbol in self.rules else "torch has nothing like it")
                 replacements = [self.rules[symbol](use) for use in uses]
                 self._check_isinstance(symbol, uses)
+                if any((r.added or r.dropped) and self._is_shared(r.use) for r in replacements):
+                    raise NotTheSame("the same call also builds a class that is not Apex's")
             except NotTheSame as reason:
                 for use in uses:
                     self._fall_back(use, str(reason))
@@ -112,11 +114,19 @@ class OtherApex:
         )
         return imported or all(isinstance(x, v.External) and is_apex(x.name) for x in values)
 
-    def _is_dead(self, use: Reference) -> bool:
-        """In a branch for when Apex is missing."""
-        return any(
-            self.availability.simplify(b.test) is (not truth) for b, truth in branches(use.node)
+    def _is_shared(self, use: Reference) -> bool:
+        """Whether the name can mean something else even where Apex is installed."""
+        return isinstance(use.node, ast.Name) and any(
+            isinstance(binding, ast.alias)
+            and binding not in apex_aliases(statement_of(binding))
+            and not self._is_dead(binding)
+            and not any(isinstance(a, ast.ExceptHandler) for a in local_ancestors(binding))
+            for binding in reaching(use.node)
         )
+
+    def _is_dead(self, node: ast.AST) -> bool:
+        """In a branch for when Apex is missing."""
+        return any(self.availability.simplify(b.test) is (not truth) for b, truth in branches(node))
 
     def _fall_back(self, use: Reference, reason: str) -> None:
         package = (use.name + ".").split(".")[1]

@@ -4,7 +4,7 @@ import ast
 
 from .. import codes
 from ..analysis.apex_names import MASTER_PARAMS
-from ..analysis.bindings import uses_of
+from ..analysis.bindings import assigned_value, reaching, uses_of
 from ..analysis.events import Act, Event
 from ..analysis.homogeneity import ONE, ZERO, degree_of_call
 from ..analysis.modules import text_of
@@ -12,6 +12,7 @@ from ..analysis.syntax import (
     ancestors,
     argument,
     call_of,
+    find,
     last_name,
     parent,
     statement_of,
@@ -146,6 +147,8 @@ def _report(context: Context, schedule: Schedule) -> None:
             statement_of(event.node),
             *(a.iter for a in ancestors(event.node) if isinstance(a, ast.For)),
         ]
+        bindings = [b for name in find(ast.Name, *around) for b in reaching(name)]
+        around += filter(None, map(assigned_value, bindings))
         texts = " ".join(unparse(node) for node in around)
         if (
             "master_params" not in texts

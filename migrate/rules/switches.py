@@ -54,6 +54,11 @@ def _sounds_alike(spelled: str, path: ast.expr, values: tuple[v.Value, ...]) -> 
     )
 
 
+def _picks_training(test: ast.expr) -> bool:
+    """A mode that holds for the whole run, unlike `self.training` or `self.optimizer is None`."""
+    return bool(re.search(r"(is|do)_?train|'train'", unparse(test), re.I))
+
+
 class Switches:
     def __init__(self, context: Context, home: Home | None, training: set[ast.stmt]) -> None:
         """`training` are the statements from which a loss is computed."""
@@ -165,15 +170,13 @@ class Switches:
                 either_way = any(
                     scope_of(other) is scope and exclusive(other, start) for other in others
                 )
-                decisive = (
-                    own
-                    and not either_way
-                    and (bool(later) or not any(map(is_about_precision, found)))
-                )
+                alone = own and not either_way
+                decisive = alone and (bool(later) or not any(map(is_about_precision, found)))
                 terms += [
                     t
                     for t in found
-                    if "__name__" not in unparse(t) and (decisive or is_about_precision(t))
+                    if "__name__" not in unparse(t)
+                    and (decisive or is_about_precision(t) or (alone and _picks_training(t)))
                 ]
         return terms + guards.own_terms(initialize)
 

@@ -119,19 +119,42 @@ def widen_at_uses(
         for operand in halves:
             root = root_name(operand)
             shown = root and any(map(known.tensors.is_used_as_floating, reaching(root)))
-            if use is not _Use.TO_CPU or shown or known.is_surely_floating(operand):
+            is_sure = known.is_surely_floating(operand) and not _has_other_givers(known, operand)
+            if use is not _Use.TO_CPU or shown or is_sure:
                 context.edits.call_method(operand, ".float()")
-            elif is_pure(operand):
-                text = text_of(operand)
-                context.edits.replace(
-                    operand, f"({text}.float() if {text}.is_floating_point() else {text})"
-                )
+            else:
+                _widen_if_floating(context, operand)
         if halves:
             widened += halves
             anywhere, outside = (
                 precision.given(widened, precision.counts),
                 precision.given(widened, runs_uncast),
             )
+
+
+def _has_other_givers(precision: Precision, operand: ast.expr) -> bool:
+    """A helper that one caller gives an output may get labels from another."""
+    return any(
+        not (precision.may_be_half(given) and precision.is_surely_floating(given))
+        and not precision.tensors.is_floating(given)
+        for name in filter(precision.may_be_half, find(ast.Name, operand))
+        for binding in reaching(name)
+        if isinstance(binding, ast.arg) and binding is not scope_of(binding).self_parameter
+        for site in precision.passes.activity.callers(scope_of(binding))
+        if (given := site.argument(binding))
+    )
+
+
+def _widen_if_floating(context: Context, operand: ast.expr) -> None:
+    while isinstance(operand, ast.Call) and (
+        inner := receiver(operand, "detach", "clone", "contiguous", "squeeze", "view", "reshape")
+    ):
+        operand = inner
+    if is_pure(operand):
+        text = text_of(operand)
+        context.edits.replace(
+            operand, f"({text}.float() if {text}.is_floating_point() else {text})"
+        )
 
 
 def _is_tensor(
@@ -143,6 +166,8 @@ def _is_tensor(
     if isinstance(call, ast.Call) and (
         context.flow.externals(call.func) or argument(call, None, "dim")
     ):
+        return True
+    if precision.tensors.is_floating(operand):
         return True
     names = find(ast.Name, operand)
     from_outside = any(
