@@ -251,6 +251,20 @@ class Passes:
         """Whether the call is a forward pass or leads to one."""
         return bool({Effect.MODEL, Effect.NETWORK} & set(self._call_effects(call)))
 
+    def surely_runs_network(self, node: ast.AST) -> bool:
+        """Whether some network on the way was seen to be built as one, or is called `model`."""
+        calls = find(ast.Call, node)
+        for call in calls:
+            callee = receiver(call, "forward", "__call__") or call.func
+            is_named = last_name(callee) in ("model", "net", "network")
+            if self.kind(call) is Kind.NETWORK and (
+                is_named or self._built_as(self.flow.values(callee))
+            ):
+                return True
+            for site in self.flow.calls.resolved(call):
+                calls += [c for c in site.callee.calls if c not in calls and self.is_pass(c)]
+        return False
+
     def is_model_call(self, call: ast.Call) -> bool:
         """`model(x)` itself, whose outputs Apex cast back to fp32 at O2 and O3."""
         callee = receiver(call, "forward") or call.func

@@ -174,6 +174,8 @@ class Precision:
             yield from ((given, None) for given in arguments(call))
         elif any(n.startswith("einops.") for n in self.passes.flow.externals(call.func)):
             yield from ((given, None) for given in call.args[:1])
+        elif (like := _dtype_donor(call)) is not None:
+            yield from [Half.FLOATING] * bool(self.verdicts(like))
         elif self.passes.is_torch_op(call):
             if name in NOT_HALF | LOSSES | {"cpu"} or (name in RANKING and index == 1):
                 return
@@ -184,6 +186,14 @@ class Precision:
                 return
             operands = arguments(call) if name in LOWERED | {"where"} else []
             yield from ((x, None) for x in (operand_of(self.passes, call), *operands) if x)
+
+
+def _dtype_donor(call: ast.Call) -> ast.expr | None:
+    """`x` in `y.type_as(x)`, `y.to(x.dtype)` and `torch.zeros(n, dtype=x.dtype)`."""
+    for given in arguments(call):
+        if isinstance(given, ast.Attribute) and given.attr == "dtype":
+            return given.value
+    return call.args[0] if receiver(call, "type_as") and call.args else None
 
 
 def _is_alias(node: ast.AST) -> bool:

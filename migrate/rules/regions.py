@@ -342,9 +342,10 @@ class Regions:
         return autocast
 
     def _is_essential(self, node: ast.AST) -> bool:
-        """Some other network at inference is only a guess, and not worth changing signatures."""
+        """A network that is only guessed at, at inference, is not worth changing signatures."""
         trains = not self.demand.training.isdisjoint(find(ast.stmt, statement_of(node)))
-        return trains or Effect.MODEL in self.demand.effects(node)
+        is_model = Effect.MODEL in self.demand.effects(node)
+        return trains or is_model or self.context.passes.surely_runs_network(node)
 
     def _leave_in_fp32(self, node: ast.AST) -> None:
         scope = scope_of(statement_of(node))
