@@ -7,6 +7,7 @@ torch.amp variant shows how much of a difference is noise.
 """
 
 import argparse
+import functools
 import random
 import statistics
 import time
@@ -17,6 +18,7 @@ from torch import nn
 
 from ampmigrate.compat import amp
 
+MAX_DEPTH = 64
 CLASSES = 10
 # Low enough that no step overflows, since a skipped step is cheaper.
 LOSS_SCALE = 8.0
@@ -138,6 +140,11 @@ def step_without_convolutions(variant):
     return sum(each.self_cpu_time_total for each in others) / 1e6
 
 
+def at_stack_depth(depth, function):
+    """The speed of torch's float16 CPU convolution moves by a tenth with the C stack's depth."""
+    return next(map(at_stack_depth, [depth - 1], [function])) if depth else function()
+
+
 def compare(build, device, rounds, timer):
     torch.manual_seed(0)
     model, inputs = (each.to(device) for each in build())
@@ -146,7 +153,8 @@ def compare(build, device, rounds, timer):
     times = {name: [] for name in variants}
     for _ in range(WARM_UP_STEPS + rounds):
         for name in random.sample(list(variants), len(variants)):
-            times[name].append(variants[name].measure(timer))
+            measure = functools.partial(variants[name].measure, timer)
+            times[name].append(at_stack_depth(random.randrange(MAX_DEPTH), measure))
     baseline = times["torch.amp"][WARM_UP_STEPS:]
     for name, all_seconds in times.items():
         seconds = all_seconds[WARM_UP_STEPS:]
