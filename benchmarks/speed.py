@@ -58,6 +58,8 @@ def main() -> None:
     (tree,) = find_trees([folder])
     files = [path for path in tree.files if path.is_relative_to(folder)]
     names = [str(path.relative_to(folder)) for path in files]
+    # ampmigrate also reads requirements and the like, and tells projects apart by them.
+    others = [str(p.relative_to(folder)) for p in tree.other_files if p.is_relative_to(folder)]
     lines = sum(tree.raw(path).count(b"\n") for path in files)
     print(f"{len(files)} files, {lines} lines, median of {args.runs} runs")
 
@@ -66,7 +68,7 @@ def main() -> None:
     for _ in range(args.runs):
         # Alternating spreads the machine's other load over both tools.
         for module, tool_args in tools.items():
-            runs[module].append(run_on_copy(module, tool_args, folder, names))
+            runs[module].append(run_on_copy(module, tool_args, folder, names + others))
 
     medians = {module: statistics.median(run.seconds for run in runs[module]) for module in tools}
     for module in tools:

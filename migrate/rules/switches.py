@@ -1,6 +1,7 @@
 """What goes into `enabled=` of a region: the scaler, the user's own flag, or a new parameter."""
 
 import ast
+import functools
 import re
 from collections.abc import Iterator
 
@@ -66,6 +67,7 @@ class Switches:
         self.context = context
         self.home = home
         self._parameters: dict[Scope, str] = {}
+        self._flag = functools.cache(self._find_flag)
 
     def at(self, node: ast.AST) -> str | None:
         """None where mixed precision is always on."""
@@ -133,7 +135,7 @@ class Switches:
     def _accompanies(self, first: Initialize, second: Initialize) -> bool:
         return first.scope is second.scope and not exclusive(first.call, second.call)
 
-    def _flag(self, node: ast.AST) -> object:
+    def _find_flag(self, node: ast.AST) -> object:
         """The user's own condition as spelled here; None for always; Ellipsis if out of reach."""
         setup = self.context.setup
         if not self.context.activity.owns(scope_of(node)):
