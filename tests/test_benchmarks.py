@@ -23,10 +23,12 @@ def run_benchmark(name, *args):
 
 
 def test_corpus_counts_outcomes_and_modifies_nothing(corpus, tmp_path):
+    (corpus / "sparse").mkdir()
+    (corpus / "sparse/prune.py").write_text("from apex.contrib.sparsity import ASP\nASP()\n")
     before = snapshot(corpus)
     output = run_benchmark("corpus.py", corpus, "--diffs", tmp_path / "diffs")
-    assert "setups: 2 (1 native, 0 shim, 1 manual)" in output
-    assert "import no Apex afterwards: 1 of 2 (50.0%)" in output
+    assert "setups: 2 (1 native, 1 shim, 0 manual)" in output
+    assert "import no Apex afterwards: 2 of 3 (66.7%)" in output
     assert b"-from apex import amp" in (tmp_path / "diffs/o1_basic.patch").read_bytes()
     assert snapshot(corpus) == before
 
