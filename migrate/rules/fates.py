@@ -143,8 +143,14 @@ def _may_belong(setup: Setup, path: Path) -> bool:
         return False
     stem = re.escape(path.parent.name if path.stem == "__init__" else path.stem)
     modules = {scope.module for scope in setup.activity.scopes}
-    if any(re.search(rf"^\s*(import|from)\b.*\b{stem}\b", m.source.text, re.M) for m in modules):
-        return True
+    for module in modules:
+        sibling = module.path.with_name(path.name)
+        # `import engine` finds the file next to it, not a namesake in another folder.
+        is_shadowed = sibling != path and path.stem != "__init__" and sibling in project.tree.files
+        lead = rf"(\.\.|\b{re.escape(path.parent.name)}\b).*\b" if is_shadowed else r"\b"
+        pattern = rf"^\s*(import|from)\b.*{lead}{stem}\b"
+        if re.search(pattern, module.source.text, re.M):
+            return True
     own = b"initialize(" in raw
     return not own and any(
         re.search(rf"^\s*(import|from)\b.*\b{re.escape(m.path.stem)}\b".encode(), raw, re.M)
