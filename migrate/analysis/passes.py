@@ -76,7 +76,7 @@ class Passes:
 
     def is_unknown_method(self, call: ast.Call) -> bool:
         """`model.predict(x)` of a class from outside the project."""
-        callee = receiver(call, "forward", "__call__") or call.func
+        callee = _called_object(call)
         is_network = self.is_model(callee) or self._built_as(self.flow.values(callee))
         return isinstance(callee, ast.Attribute) and not is_network and self.is_model(callee.value)
 
@@ -94,7 +94,7 @@ class Passes:
         return self._kinds[call]
 
     def _classify(self, call: ast.Call) -> Kind | None:
-        callee = receiver(call, "forward", "__call__") or call.func
+        callee = _called_object(call)
         name, values = last_name(callee), self.flow.values(callee)
         if name in MODULE_METHODS or all(isinstance(a, ast.Constant) for a in arguments(call)):
             return None
@@ -255,7 +255,7 @@ class Passes:
         """Whether some network on the way was seen to be built as one, or is called `model`."""
         calls = find(ast.Call, node)
         for call in calls:
-            callee = receiver(call, "forward", "__call__") or call.func
+            callee = _called_object(call)
             is_named = last_name(callee) in ("model", "net", "network")
             if self.kind(call) is Kind.NETWORK and (
                 is_named or self._built_as(self.flow.values(callee))
@@ -270,6 +270,11 @@ class Passes:
         callee = receiver(call, "forward") or call.func
         whole = self.is_model(callee) or self._wraps_model(self.flow.values(callee))
         return self.kind(call) is Kind.MODEL and whole
+
+
+def _called_object(call: ast.Call) -> ast.expr:
+    """`net` in `net(x)`, `net.forward(x)` and `net.__call__(x)`."""
+    return receiver(call, "forward", "__call__") or call.func
 
 
 def is_data_loop(loop: ast.For | ast.AsyncFor | ast.While) -> bool:

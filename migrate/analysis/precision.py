@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from .bindings import as_read, assigned_value, fillings, reaching, source_of
 from .flow import is_self
 from .modules import scope_of
-from .passes import Kind, Passes
+from .passes import Kind
 from .syntax import Comprehension, arguments, constant, last_name, parent, receiver, unique
 from .tensors import Tensors, has_integer_name, operand_of
 from .torch_ops import FLOATING, LOSSES, LOWERED, NOT_HALF, RANKING, WIDENED_ON_CUDA
@@ -38,24 +38,24 @@ Source = Half | tuple[ast.AST, int | None]
 class Precision:
     def __init__(
         self,
-        passes: Passes,
+        tensors: Tensors,
         cuda_rules: bool,
         widened: Iterable[ast.AST] = (),
         counts: Callable[[ast.Call], bool] = lambda call: True,
     ) -> None:
         """`widened` get a `.float()`. `counts` picks the callers to ask about a parameter."""
-        self.passes = passes
-        self.tensors = Tensors(passes)
+        self.passes = tensors.passes
+        self.tensors = tensors
         self.cuda_rules = cuda_rules
         self.widened = frozenset(widened)
         self.counts = counts
 
     def given(self, widened: Iterable[ast.AST], counts: Callable[[ast.Call], bool]) -> "Precision":
-        return Precision(self.passes, self.cuda_rules, self.widened.union(widened), counts)
+        return Precision(self.tensors, self.cuda_rules, self.widened.union(widened), counts)
 
     @functools.cached_property
     def _for_every_caller(self) -> "Precision":
-        return Precision(self.passes, self.cuda_rules, self.widened)
+        return Precision(self.tensors, self.cuda_rules, self.widened)
 
     def may_be_half(self, node: ast.AST) -> bool:
         return bool(self.verdicts(node))

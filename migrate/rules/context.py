@@ -2,7 +2,6 @@
 
 import ast
 
-from ..analysis import values as v
 from ..analysis.availability import Availability
 from ..analysis.bindings import assigned_value, reaching, uses_of
 from ..analysis.events import Events
@@ -12,6 +11,7 @@ from ..analysis.passes import Passes
 from ..analysis.settings import Settings
 from ..analysis.setups import Setup
 from ..analysis.syntax import find, is_pure, statement_of, within
+from ..analysis.tensors import Tensors
 from ..options import Options
 from .plan import Plan
 from .spelling import Spelling, fresh_name
@@ -28,6 +28,7 @@ class Context:
         self.settings = Settings(setup.flow)
         self.guards = Guards(setup, availability)
         self.passes = Passes(setup)
+        self.tensors = Tensors(self.passes)
         self.events = Events(self.passes)
         self.plan = Plan()
         self.edits = self.plan.edits
@@ -39,10 +40,6 @@ class Context:
         taken = self._names.setdefault(scope, [])
         taken.append(fresh_name(candidates, [scope], taken))
         return taken[-1]
-
-    def same_object(self, first: ast.expr, second: ast.expr) -> bool:
-        ours = set(filter(v.has_identity, self.flow.values(first)))
-        return not ours.isdisjoint(self.flow.values(second))
 
     def drop_argument(self, given: ast.expr) -> None:
         """An argument that only Apex wanted goes, and with it a local that only served it."""

@@ -23,7 +23,7 @@ _OWN_LOSS = r"class \w*(Loss|Criterion)"
 
 def model_outputs(context: Context) -> list[ast.expr]:
     """At O2 and O3 the model returned fp32. These calls and targets are known to be tensors."""
-    tensors, found = Tensors(context.passes), list[ast.expr]()
+    tensors, found = context.tensors, list[ast.expr]()
     for call in (c for scope in context.activity.scopes for c in scope.calls):
         if not (context.activity.covers(call) and context.passes.is_model_call(call)):
             continue

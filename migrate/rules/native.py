@@ -221,7 +221,7 @@ def _forward_passes(context: Context, schedule: Schedule | None, home: Home | No
     # At O1 the cast is harmless, so a level chosen at run time gets it too.
     widens = may_halve or any("cast_model_outputs" in i.options for i in initializes)
     outputs = model_outputs(context) if widens else []
-    precision = Precision(context.passes, context.options.device == "cuda", frozenset(outputs))
+    precision = Precision(context.tensors, context.options.device == "cuda", frozenset(outputs))
 
     demand = Demand(context, precision, slices, protects_fp32)
     coverage = Regions(context, Switches(context, home, demand.training), demand).place()

@@ -343,7 +343,7 @@ class Regions:
 
     def _is_essential(self, node: ast.AST) -> bool:
         """A network that is only guessed at, at inference, is not worth changing signatures."""
-        trains = not self.demand.training.isdisjoint(find(ast.stmt, statement_of(node)))
+        trains = self.switches.computes_loss(node)
         is_model = Effect.MODEL in self.demand.effects(node)
         return trains or is_model or self.context.passes.surely_runs_network(node)
 

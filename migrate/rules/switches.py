@@ -86,7 +86,7 @@ class Switches:
             return f"{self.home.nearby(node)}.is_enabled()"
         if flag is not ...:
             return str(flag)
-        trains = self.home and self._computes_loss(node) and self.home.reaches(node)
+        trains = self.home and self.computes_loss(node) and self.home.reaches(node)
         if not trains and self._can_receive(real_scope(node), frozenset()):
             return self._receive(real_scope(node))
         if self.home and self.home.reaches(node) and self._may_use_scaler(node):
@@ -107,9 +107,9 @@ class Switches:
 
     def _may_use_scaler(self, node: ast.AST) -> bool:
         """As a last resort also in code that inference shares, if it computes the loss."""
-        return not self._inference_only(node) or self._computes_loss(node)
+        return not self._inference_only(node) or self.computes_loss(node)
 
-    def _computes_loss(self, node: ast.AST) -> bool:
+    def computes_loss(self, node: ast.AST) -> bool:
         return not self.training.isdisjoint(find(ast.stmt, statement_of(node)))
 
     def _has_scaler(self, node: ast.AST) -> bool:
@@ -118,7 +118,7 @@ class Switches:
     def _inference_only(self, node: ast.AST) -> bool:
         """Whether an `initialize` that makes no scaler can be the one in force here."""
         setup = self.context.setup
-        trains = self._computes_loss(node) or any(
+        trains = self.computes_loss(node) or any(
             within(node, loop)
             for call in self.context.events.scale_losses
             for loop in loops_around(call) or [real_scope(call).node]
