@@ -23,7 +23,16 @@ except ModuleNotFoundError as error:
 from . import unsupported
 from .diagnose.installing import install
 
-_LAZY = ("amp", "fp16_utils", "multi_tensor_apply", "normalization", "optimizers", "parallel")
+_LAZY = (
+    "amp",
+    "fp16_utils",
+    "legacy",
+    "multi_tensor_apply",
+    "normalization",
+    "ops",
+    "optimizers",
+    "parallel",
+)
 
 __all__ = [
     "amp",
@@ -31,8 +40,10 @@ __all__ = [
     "fp16_utils",
     "half_function",
     "install",
+    "legacy",
     "multi_tensor_apply",
     "normalization",
+    "ops",
     "optimizers",
     "parallel",
     "promote_function",
@@ -44,7 +55,16 @@ __all__ = [
 unsupported.explain_failed_imports()
 
 if TYPE_CHECKING:
-    from . import amp, fp16_utils, multi_tensor_apply, normalization, optimizers, parallel
+    from . import (
+        amp,
+        fp16_utils,
+        legacy,
+        multi_tensor_apply,
+        normalization,
+        ops,
+        optimizers,
+        parallel,
+    )
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,0 +1,127 @@
+"""torch's batchnorm modules on the fp32 op, and a converter for a model."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ._batch_norm import batch_norm, check_batch_norm
+from ._precision import as_layer_output, autocast_is_on, autocast_off, widen
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _InFp32(_BatchNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        frozen = self.training and not self.track_running_stats
+        mean, var = (None, None) if frozen else (self.running_mean, self.running_var)
+        from_batch = self.training or mean is None
+        momentum = self._count_batch()
+        return batch_norm(input, mean, var, self.weight, self.bias, from_batch, momentum, self.eps)
+
+    def _count_batch(self) -> float:
+        """Returns this batch's share in the running statistics."""
+        if not (self.training and self.track_running_stats) or self.num_batches_tracked is None:
+            return self.momentum or 0.0
+        self.num_batches_tracked.add_(1)
+        return 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+
+
+class BatchNorm1d(_InFp32, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`, computed in fp32."""
+
+
+class BatchNorm2d(_InFp32, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`, computed in fp32."""
+
+
+class BatchNorm3d(_InFp32, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d`, computed in fp32."""
+
+
+class SyncBatchNorm(_InFp32, nn.SyncBatchNorm):
+    """`torch.nn.SyncBatchNorm`, computed in fp32. Unlike torch's, it differentiates twice."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        in_group = distributed.is_available() and distributed.is_initialized()
+        if not (self.training and in_group and distributed.get_world_size(self.process_group) > 1):
+            return super().forward(input)
+        check_batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, True)
+        with autocast_off(input.device):
+            result = self._normalize_over_ranks(widen(input).movedim(1, -1)).movedim(-1, 1)
+        return as_layer_output(result, input)
+
+    def _normalize_over_ranks(self, values: Tensor) -> Tensor:
+        """Channels come last in `values`."""
+        others = list(range(values.dim() - 1))
+        local_count = values.new_full((1,), values.numel() // self.num_features)
+        totals = self._sum_over_ranks(torch.cat([values.sum(others), local_count]))
+        count = totals[-1].detach()
+        mean = totals[:-1] / count
+        # A second round, since the mean of squares less the squared mean cancels badly.
+        centred = values - mean
+        var = self._sum_over_ranks(centred.square().sum(others)) / count
+
+        momentum = self._count_batch()
+        for running, seen in (
+            (self.running_mean, mean),
+            (self.running_var, var * count / (count - 1)),
+        ):
+            if self.track_running_stats and running is not None:
+                running.copy_(widen(running) * (1 - momentum) + seen.detach() * momentum)
+        scale = (var + self.eps).rsqrt()
+        result = centred * (scale if self.weight is None else scale * self.weight)
+        return result if self.bias is None else result + self.bias
+
+    def _sum_over_ranks(self, tensor: Tensor) -> Tensor:
+        total: Tensor = _SumOverRanks.apply(tensor, self.process_group)  # type: ignore[no-untyped-call]
+        return total
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(grad, ctx.group), None  # type: ignore[no-untyped-call]
+
+
+_REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
+    nn.BatchNorm1d: BatchNorm1d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.BatchNorm3d: BatchNorm3d,
+    nn.SyncBatchNorm: SyncBatchNorm,
+}
+
+
+def convert_batchnorm(model: Model) -> Model:
+    """Make every batchnorm layer in `model` compute in fp32, in place, and return `model`.
+
+    Layers and parameters stay the same objects, so optimizers, hooks and checkpoints still fit.
+    A subclass keeps its class and its `forward`, and gets an fp32 input under autocast.
+    """
+    for layer in model.modules():
+        if replacement := _REPLACEMENTS.get(type(layer)):
+            layer.__class__ = replacement
+        elif (
+            isinstance(layer, _BatchNorm)
+            and not isinstance(layer, _InFp32)
+            and _widen_input not in layer._forward_pre_hooks.values()
+        ):
+            layer.register_forward_pre_hook(_widen_input)
+    return model
+
+
+def _widen_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if args and isinstance(args[0], Tensor) and autocast_is_on(args[0].device):
+        return widen(args[0]), *args[1:]
+    return args

@@ -1,0 +1,41 @@
+"""The dtypes that the ops compute in and return."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+
+# Not torch.amp.is_autocast_available, which torch.compile cannot trace in torch 2.4.
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+def autocast_is_on(device: torch.device) -> bool:
+    return device.type in AUTOCAST_DEVICES and torch.is_autocast_enabled(device.type)
+
+
+def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if autocast_is_on(device) else nullcontext()
+
+
+def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
+    """fp32, unless the caller asks for more."""
+    double = any(each is not None and each.dtype == torch.float64 for each in tensors)
+    return torch.float64 if double else torch.float32
+
+
+def cast(tensor: MaybeTensor, dtype: torch.dtype) -> MaybeTensor:
+    return tensor if tensor is None else tensor.to(dtype)
+
+
+def widen(tensor: MaybeTensor) -> MaybeTensor:
+    return cast(tensor, compute_dtype(tensor))
+
+
+def as_layer_output(result: Tensor, input: Tensor) -> Tensor:
+    """Under autocast the next op casts for itself. Outside, it expects the input's dtype."""
+    return result if autocast_is_on(input.device) else result.to(input.dtype)
