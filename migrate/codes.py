@@ -169,7 +169,7 @@ CONFLICTING_AUTOCAST = _code(
 SHIM_REQUESTED = _code(
     "AMP118",
     "shim-requested",
-    """With `--strategy shim` only the imports change: the code keeps calling Apex's API, which
+    """With `--strategy shim` the imports change and the code keeps calling Apex's API, which
     `ampmigrate.compat` provides on top of `torch.amp`.""",
 )
 
@@ -302,6 +302,65 @@ NOTEBOOK = _code(
     "notebook",
     """This notebook imports Apex, and notebooks are not rewritten. Change the import to
     `from ampmigrate.compat import amp`, or export the notebook as a script and rewrite that.""",
+)
+
+# 4xx: kernels that need fp32.
+
+KERNEL_GETS_FP32 = _code(
+    "AMP401",
+    "kernel-gets-fp32",
+    """Autocast does not cast the inputs of a custom autograd Function, and this one hands them to a
+    compiled kernel that has no half precision, or needs one dtype throughout. Under autocast they
+    are now cast to fp32. Where the Function may be differentiated twice the cast is made before
+    `.apply`, because `cast_inputs` on `forward` would drop terms of the second derivative.""",
+)
+KERNEL_UNCHECKED = _code(
+    "AMP402",
+    "kernel-unchecked",
+    """Under autocast this compiled kernel may get half tensors, or a mix of dtypes, and no cast was
+    added; the message says why. If it raises "not implemented for 'Half'" or "expected scalar type
+    Float", call `.float()` on its floating inputs before `.apply`, and make the buffers that it
+    writes to in fp32.""",
+)
+OFFSETS_IN_FP32 = _code(
+    "AMP403",
+    "offsets-in-fp32",
+    """A deformable convolution's offsets are positions, and half precision rounds them enough to
+    move their gradient by several percent. A later cast to fp32 cannot undo that, so the layer that
+    predicts them runs with autocast off. A note means that the layer could not be changed: run it
+    under `torch.autocast(..., enabled=False)`, on an fp32 input.""",
+)
+BATCHNORM_IN_FP32 = _code(
+    "AMP404",
+    "batchnorm-in-fp32",
+    """`create_graph=True` differentiates batchnorm twice. On half activations torch does that in
+    half precision, which silently gives inf and NaN at ordinary batch sizes. Batchnorm now computes
+    in fp32, which takes more memory. `torch.library.register_autocast` does that for every
+    batchnorm under autocast, and needs torch 2.7; `ampmigrate.compat.ops.convert_batchnorm(model)`
+    does it for one model, from torch 2.4.""",
+)
+BATCHNORM_UNSEEN = _code(
+    "AMP405",
+    "batchnorm-unseen",
+    """A second derivative through batchnorm silently gives inf and NaN in half precision. Here the
+    network is out of sight, or the graph is only built on request. If both happen, call
+    `ampmigrate.compat.ops.convert_batchnorm(model)`, or from torch 2.7
+    `torch.library.register_autocast("aten::batch_norm", "cuda", torch.float32)`.""",
+)
+STAND_IN = _code(
+    "AMP406",
+    "stand-in",
+    """With `--extensions`, this compiled extension is replaced by its stand-in in
+    `ampmigrate.compat.legacy`, which takes any dtype and device and needs no build. Checks that
+    refused CPU tensors are removed. Add ampmigrate to your dependencies, and take the extension out
+    of setup.py once nothing imports it.""",
+)
+NO_STAND_IN = _code(
+    "AMP407",
+    "no-stand-in",
+    """`--extensions` left this import as it is: the code uses a name that the stand-in lacks, the
+    extension only resembles a known one, or the project has its own version of the module. If only
+    some names are missing, move their uses to a file of their own and run the command again.""",
 )
 
 # 9xx: files and faults.

@@ -28,9 +28,8 @@ def migrate(tree: Tree, options: Options) -> Result:
     gc.disable()
     try:
         result = Result(findings=find_leftovers(tree))
-        parts = (
-            independent_parts(tree) if any(b"apex" in tree.raw(path) for path in tree.files) else []
-        )
+        has_work = options.extensions or any(b"apex" in tree.raw(path) for path in tree.files)
+        parts = independent_parts(tree) if has_work else []
         for part in parts:
             own = _checked(part, options)
             result.changes += own.changes

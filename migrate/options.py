@@ -15,3 +15,4 @@ class Options:
     device: Device = "cuda"
     dtype: Dtype = "float16"
     strategy: Strategy = "auto"
+    extensions: bool = False

@@ -51,7 +51,13 @@ from ..options import Device, Dtype, Options, Strategy
     default=Options.strategy,
     show_default=True,
     help="auto falls back to ampmigrate.compat where torch alone will not do; native leaves such"
-    " code as it is; shim only changes the imports.",
+    " code as it is; shim keeps every call of Apex's API.",
+)
+@click.option(
+    "--extensions",
+    is_flag=True,
+    help="Also point imports of maskrcnn-benchmark's _C and DCNv2's _ext and dcn_v2 at stand-ins"
+    " that need no build.",
 )
 def rewrite(
     paths: tuple[Path, ...],
@@ -61,6 +67,7 @@ def rewrite(
     device: Device,
     dtype: Dtype,
     strategy: Strategy,
+    extensions: bool,
 ) -> None:
     """Rewrite apex.amp code to torch.amp, in place.
 
@@ -75,5 +82,5 @@ def rewrite(
     """
     from .rewriting import run_rewrite
 
-    options = Options(device=device, dtype=dtype, strategy=strategy)
+    options = Options(device=device, dtype=dtype, strategy=strategy, extensions=extensions)
     sys.exit(run_rewrite(paths, options, diff=diff, check=check, report_format=report_format))

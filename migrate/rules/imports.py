@@ -71,7 +71,7 @@ class Imports:
                     moves[alias] = self._new_import(alias, going)
             elif self._reexports_amp(alias) and not self._users(alias, going.apex + going.compat):
                 moves[alias] = None
-        lines = _merged(list(filter(None, moves.values())))
+        lines = merged_imports(list(filter(None, moves.values())))
         if lines and len(moves) == len(statement.names):
             self.moved.update(moves)
             self.plan.edits.substitute(statement, *lines)
@@ -101,9 +101,9 @@ class Imports:
                 else alias.name
             )
             path = path if alias.asname or isinstance(statement, ast.ImportFrom) else "apex"
-            return _import(path.replace("apex", "ampmigrate.compat", 1), name)
+            return import_line(path.replace("apex", "ampmigrate.compat", 1), name)
         users = self._users(alias, list(going.torch))
-        return _import(going.torch[users[0]], name) if users else None
+        return import_line(going.torch[users[0]], name) if users else None
 
     def _bypass(self, alias: ast.alias, going: Destinations) -> None:
         """`import apex` has to stay for one symbol, which must not hold back the others."""
@@ -112,7 +112,7 @@ class Imports:
                 reference.node, ast.Attribute
             ):
                 name = fresh_name(["compat", "amp_compat"], [scope_of(reference.node)])
-                self.plan.edits.require(reference.node, _import("ampmigrate.compat", name))
+                self.plan.edits.require(reference.node, import_line("ampmigrate.compat", name))
                 self.plan.edits.replace(reference.node, reference.name.replace("apex", name, 1))
 
     def _remove_stand_ins(self, alias: ast.alias) -> None:
@@ -159,14 +159,16 @@ class Imports:
         )
 
 
-def _import(path: str, name: str) -> str:
+def import_line(path: str, name: str) -> str:
     source, _, last = path.rpartition(".")
     return f"from {source} import {last}" + f" as {name}" * (name != last)
 
 
-def _merged(lines: list[str]) -> list[str]:
+def merged_imports(lines: list[str]) -> list[str]:
     by_source: dict[str, list[str]] = {}
-    for line in lines:
+    plain = [line for line in lines if line.startswith("import ")]
+    for line in (line for line in lines if line not in plain):
         source, _, name = line.partition(" import ")
         by_source.setdefault(source, []).append(name)
-    return [f"{source} import {', '.join(unique(names))}" for source, names in by_source.items()]
+    joined = (f"{source} import {', '.join(unique(names))}" for source, names in by_source.items())
+    return [*plain, *joined]

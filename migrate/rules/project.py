@@ -2,6 +2,7 @@
 
 from .. import codes
 from ..analysis.availability import Availability
+from ..analysis.extensions import Extensions
 from ..analysis.flow import Flow
 from ..analysis.modules import Module, module_of
 from ..analysis.references import Reference
@@ -13,6 +14,7 @@ from .imports import Destinations, Imports
 from .other_apex import OtherApex
 from .plan import Obstacle, Plan
 from .scaffolding import Scaffolding, is_question
+from .stand_ins import StandIns
 
 
 def plan_project(
@@ -41,6 +43,8 @@ def plan_project(
     OtherApex(imports, availability, fates, going, options).rewrite(others)
     imports.rewrite(modules, references, going)
     Scaffolding(imports, availability, options).remove(references, everything_moved=not going.apex)
+    if options.extensions:
+        StandIns(imports, Extensions(flow), options).redirect()
     return plan
 
 
