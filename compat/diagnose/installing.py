@@ -6,19 +6,40 @@ import os
 import sys
 from pathlib import Path
 
+from .extensions import redirect_extensions, stand_in_for
 from .redirect import SHIM, redirect_apex
 
 _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
 
 
-def install() -> None:
-    """Make `import apex` give the shim, here and in Python processes started from now on."""
+def install(*, extensions: bool = False) -> None:
+    """Make `import apex` give the shim, here and in Python processes started from now on.
+
+    With `extensions`, maskrcnn-benchmark's and DCNv2's compiled modules get their stand-ins too.
+    """
     imported = sys.modules.get("apex")
     if imported is not None and imported.__name__ != SHIM:
         raise RuntimeError(
             f"{imported!r} is already imported. Call {SHIM}.install() before `import apex`."
         )
+    if extensions:
+        _refuse_to_mix_with_real_extensions()
+        redirect_extensions()
+        os.environ["AMPMIGRATE_EXTENSIONS"] = "1"
     redirect_apex()
     inherited = os.environ.get("PYTHONPATH", "")
     if _STARTUP_FOLDER not in inherited.split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited]))
+
+
+def _refuse_to_mix_with_real_extensions() -> None:
+    for name, module in list(sys.modules.items()):
+        parent, _, last = name.rpartition(".")
+        if last not in ("_C", "_ext") or getattr(module, "__name__", None) != name:
+            continue
+        folders = getattr(sys.modules.get(parent), "__path__", ()) if parent else None
+        if stand_in_for(name, folders):
+            raise RuntimeError(
+                f"{module!r} is already imported. "
+                f"Call {SHIM}.install(extensions=True) before `import {name}`."
+            )

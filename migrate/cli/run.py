@@ -14,9 +14,14 @@ import click
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("-m", "as_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
+@click.option(
+    "--extensions",
+    is_flag=True,
+    help="Replace maskrcnn-benchmark's and DCNv2's compiled modules with stand-ins.",
+)
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def run(as_module: bool, script: str, args: tuple[str, ...]) -> None:
+def run(as_module: bool, extensions: bool, script: str, args: tuple[str, ...]) -> None:
     """Run unchanged Apex code, with `import apex` giving ampmigrate.compat.
 
     SCRIPT is a Python file, or a command such as torchrun. Everything after it goes to the program,
@@ -24,7 +29,10 @@ def run(as_module: bool, script: str, args: tuple[str, ...]) -> None:
     """
     command = [*_launcher(script, as_module), *args]
     search_path = filter(None, [_startup_folder(), os.environ.get("PYTHONPATH")])
-    _become(command, {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)})
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path)}
+    if extensions:
+        environment["AMPMIGRATE_EXTENSIONS"] = "1"
+    _become(command, environment)
 
 
 def _launcher(script: str, as_module: bool) -> list[str]:

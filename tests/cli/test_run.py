@@ -83,6 +83,42 @@ if __name__ == "__main__":
     assert done.stdout.split() == expected, done.stderr
 
 
+def test_extensions_reach_workers_and_import_torch_only_on_demand(tmp_path):
+    program = """\
+import multiprocessing, sys
+import maskrcnn_benchmark
+
+def work():
+    print("torch" in sys.modules)
+    from maskrcnn_benchmark import _C
+    import _ext, dcn_v2, torch
+    print(_C.__name__, _ext.__name__, dcn_v2.__name__, torch._C.__name__)
+    print("torchvision" in sys.modules)
+
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=work)
+    worker.start()
+    worker.join()
+"""
+    write_files(tmp_path, {"main.py": program, "maskrcnn_benchmark/__init__.py": ""})
+
+    done = run_command(tmp_path, "run", "--extensions", "main.py")
+
+    stand_ins = [
+        f"ampmigrate.compat.legacy.{name}" for name in ("maskrcnn", "dcn_v2_ext", "dcn_v2")
+    ]
+    assert done.stdout.split() == ["False", *stand_ins, "torch._C", "False"], done.stderr
+
+
+def test_extensions_after_the_script_is_the_program_s_argument(tmp_path):
+    write_files(tmp_path, {"main.py": "import sys\nprint(sys.argv[1:])\nimport dcn_v2"})
+
+    done = run_command(tmp_path, "run", "main.py", "--extensions")
+
+    assert done.stdout == "['--extensions']\n"
+    assert "No module named 'dcn_v2'" in done.stderr
+
+
 def test_without_torch_the_import_says_how_to_get_it(tmp_path):
     write_files(tmp_path, {"main.py": "import sys\nsys.modules['torch'] = None\nimport apex"})
 

@@ -1,9 +1,13 @@
-"""Redirects `import apex` in every Python that starts with this folder on PYTHONPATH."""
+"""Redirects `import apex` in every Python that starts with this folder on PYTHONPATH.
+
+With AMPMIGRATE_EXTENSIONS=1, it redirects the legacy extensions too.
+"""
 
 import importlib.util
 import os
 import sys
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
@@ -14,10 +18,10 @@ def _load(spec: "ModuleSpec | None") -> None:
         spec.loader.exec_module(module)
 
 
-def _redirect_apex() -> None:
-    name, path = "_ampmigrate_redirect", os.path.join(os.path.dirname(_FOLDER), "redirect.py")
+def _load_by_path(stem: str) -> ModuleType:
+    name, path = f"_ampmigrate_{stem}", os.path.join(os.path.dirname(_FOLDER), f"{stem}.py")
     _load(importlib.util.spec_from_file_location(name, path))
-    sys.modules[name].redirect_apex()
+    return sys.modules[name]
 
 
 def _run_the_sitecustomize_that_this_one_hides() -> None:
@@ -29,5 +33,7 @@ def _run_the_sitecustomize_that_this_one_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    _redirect_apex()
+    _load_by_path("redirect").redirect_apex()
+    if os.environ.get("AMPMIGRATE_EXTENSIONS") == "1":
+        _load_by_path("extensions").redirect_extensions()
     _run_the_sitecustomize_that_this_one_hides()
