@@ -50,6 +50,10 @@ class Classes:
         bases = [base for kind in self.lineage(node) for base in kind.bases]
         return [name for base in bases for name in self.flow.externals(base)]
 
+    def is_autograd_function(self, node: ast.ClassDef) -> bool:
+        bases = self.outside_bases(node)
+        return any(b.startswith("torch.autograd.") and b.endswith("Function") for b in bases)
+
     def method(self, node: ast.ClassDef, name: str) -> Scope | None:
         for kind in self.lineage(node):
             for binding in body_scope(kind).bindings.get(name, ()):

@@ -95,6 +95,11 @@ class Edits:
         indent = layout.text[layout.line_start(offset) : offset]
         self._insert(function, offset, f"@{decorator}{layout.newline}{indent}")
 
+    def adds_decorator(self, function: Function) -> bool:
+        module = module_of(function)
+        offset = module.span(function)[0]
+        return module in self.files and (offset, offset) in self.files[module].spans
+
     def add_decorator_above(self, other: ast.expr, decorator: str) -> None:
         layout = layout_of(module_of(other))
         offset = layout.code.rindex("@", 0, module_of(other).span(other)[0])

@@ -22,7 +22,6 @@ from ..analysis.torch_ops import FLOATING, LOSSES, LOWERED, RANKING, SHAPING, WI
 from ..options import Options
 from .custom_functions import (
     add_custom_decorators,
-    is_autograd_function,
     methods_of,
     multiplies_matrices,
 )
@@ -96,7 +95,7 @@ class Casts:
         owner = body_scope(function).owner_class if isinstance(function, Function) else None
         if (
             owner
-            and is_autograd_function(self.flow, owner)
+            and self.flow.classes.is_autograd_function(owner)
             and "setup_context" not in methods_of(owner)
         ):
             methods = methods_of(owner)
@@ -129,7 +128,7 @@ class Casts:
     def _decorator(self, use: Reference, function: Scope) -> bool:
         """Use `custom_fwd` for `float_function`, where it does the same."""
         owner = function.owner_class
-        in_autograd = owner is not None and is_autograd_function(self.flow, owner)
+        in_autograd = owner is not None and self.flow.classes.is_autograd_function(owner)
         methods = methods_of(owner) if owner and in_autograd else {}
         device = f"device_type={self.spell.device(use.node)}"
         forward = methods.get("forward", function)
@@ -185,7 +184,7 @@ class Casts:
             sites = self.flow.calls.callers(function)
             if not _is_tensor(declared[0]) or any(not site.call.args for site in sites):
                 return False
-        return not any(map(_may_be_mangled, declared[1:]))
+        return not any(map(may_be_mangled, declared[1:]))
 
     def _register(self, use: Reference, call: ast.Call, kind: str) -> None:
         owner, name = argument(call, 0, "module"), constant(argument(call, 1, "name"))
@@ -232,7 +231,7 @@ def _is_tensor(parameter: ast.arg) -> bool:
     return any(getattr(parent(use), "attr", "") in _TENSOR_ATTRIBUTES for use in uses_of(parameter))
 
 
-def _may_be_mangled(parameter: ast.arg) -> bool:
+def may_be_mangled(parameter: ast.arg) -> bool:
     """`cast_inputs` rebuilds every iterable: a range or an object comes out as a generator."""
     for use in uses_of(parameter):
         above = parent(use)

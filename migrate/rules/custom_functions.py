@@ -21,11 +21,6 @@ _CAST_DECORATORS = {
 }
 
 
-def is_autograd_function(flow: Flow, kind: ast.ClassDef | None) -> bool:
-    bases = flow.classes.outside_bases(kind) if kind else []
-    return any(base.startswith("torch.autograd.") and base.endswith("Function") for base in bases)
-
-
 def methods_of(kind: ast.ClassDef) -> dict[str, Scope]:
     return {
         method.name: method
@@ -52,7 +47,7 @@ def restore_casts_in_backward(context: Context, modules: list[Module]) -> None:
     for kind in (kind for module in modules for kind in module.classes):
         methods = methods_of(kind)
         forward, backward = methods.get("forward"), methods.get("backward")
-        if not (forward and backward and is_autograd_function(context.flow, kind)):
+        if not (forward and backward and context.flow.classes.is_autograd_function(kind)):
             continue
         used = {
             name

@@ -4,13 +4,18 @@ from .. import codes
 from ..analysis.availability import Availability
 from ..analysis.extensions import Extensions
 from ..analysis.flow import Flow
+from ..analysis.kernels import Kernels
 from ..analysis.modules import Module, module_of
 from ..analysis.references import Reference
 from ..analysis.setups import is_cast
 from ..options import Options
 from .casts import Casts
+from .double_backward import run_batchnorm_in_fp32
 from .fates import Fate, spread_fallbacks
+from .hazards import Hazards
 from .imports import Destinations, Imports
+from .kernel_inputs import give_kernels_fp32
+from .offsets import Offsets
 from .other_apex import OtherApex
 from .plan import Obstacle, Plan
 from .scaffolding import Scaffolding, is_question
@@ -43,9 +48,39 @@ def plan_project(
     OtherApex(imports, availability, fates, going, options).rewrite(others)
     imports.rewrite(modules, references, going)
     Scaffolding(imports, availability, options).remove(references, everything_moved=not going.apex)
-    if options.extensions:
-        StandIns(imports, Extensions(flow), options).redirect()
+    _kernels(imports, references, fates, going, options)
     return plan
+
+
+def _kernels(
+    imports: Imports,
+    references: list[Reference],
+    fates: list[Fate],
+    going: Destinations,
+    options: Options,
+) -> None:
+    hazards, extensions = Hazards(imports, fates, options), Extensions(imports.flow)
+    stand_ins, kernels = StandIns(imports, extensions, options), Kernels(extensions)
+    # A library of layers has no setup, but its casts show that it is run in mixed precision.
+    is_library = not any(fate.setup.initializes for fate in fates) and any(
+        is_cast(reference) and reference not in going.apex for reference in references
+    )
+    is_migrated = bool(hazards.migrated) or is_library
+    if not (is_migrated or options.extensions):
+        return
+    if options.extensions:
+        stand_ins.redirect()
+    else:
+        stand_ins.note_outside_dcn()
+    functions = [
+        function
+        for function in kernels.functions
+        if is_migrated or any(kernel.use in stand_ins.moved for kernel in function.calls)
+    ]
+    give_kernels_fp32(hazards, kernels, functions)
+    Offsets(hazards, kernels, functions).predict_in_fp32(with_libraries=is_migrated)
+    for fate in hazards.migrated:
+        run_batchnorm_in_fp32(hazards, fate)
 
 
 def _casts(

@@ -6,7 +6,7 @@ from collections import defaultdict
 from .. import codes
 from ..analysis import legacy_kernels as legacy
 from ..analysis.bindings import sole_value
-from ..analysis.extensions import Extensions, Use, reads_of
+from ..analysis.extensions import Extensions, Use, imported_name, reads_of
 from ..analysis.legacy_kernels import DCN_V2_NAMES, DISTINCTIVE, KERNELS, STAND_INS
 from ..analysis.modules import Module, Scope, bound_name, module_of, scope_of
 from ..analysis.syntax import (
@@ -49,6 +49,20 @@ class StandIns:
         if self.options.device != "cuda":
             for module in unique(module_of(use.node) for use in self.moved):
                 self._skip_cpu_fallbacks(module)
+
+    def note_outside_dcn(self) -> None:
+        """Without `--extensions`: DCNv2's Function is not in the project, so it cannot be cast."""
+        modules = self.project.search("dcn_v2")
+        if any(path.name == "dcn_v2.py" for path in self.project.tree.files):
+            return
+        for statement in (statement for module in modules for statement in module.imports):
+            names = [imported_name(alias).split(".") for alias in statement.names]
+            if any("dcn_v2" in name and name[0] != "ampmigrate" for name in names):
+                message = (
+                    "DCNv2's kernel has no half precision, and its code is outside the project;"
+                    " `--extensions` replaces it with a stand-in that has fp32 offsets"
+                )
+                self.plan.note(codes.KERNEL_UNCHECKED, statement, message)
 
     def _uses(self) -> list[Use]:
         """Every use of a compiled module in the files that may hold a known one."""
