@@ -1,5 +1,6 @@
 """Compares a back end with the reference, on the device where it is about to be used."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,9 @@ from . import reference
 # Well above fp32's rounding, and below TF32's.
 _TOLERANCE = 3e-5
 
+# DataParallel checks its devices at once, and each check saves and restores a global mode.
+_lock = threading.Lock()
+
 _Call = tuple[str, tuple[object, ...]]
 
 
@@ -23,7 +27,7 @@ def disagreement(backend: Any, device: torch.device | str) -> str | None:
     The reference runs on the CPU in fp64, where neither TF32 nor the device can affect it.
     """
     device, cpu = torch.device(device), torch.device("cpu")
-    with torch.no_grad(), autocast_off(device), autocast_off(cpu), _atomics_allowed():
+    with _lock, torch.no_grad(), autocast_off(device), autocast_off(cpu), _atomics_allowed():
         for name, arguments in _calls(torch.Generator().manual_seed(0)):
             expected = getattr(reference, name)(*_moved(arguments, cpu, torch.float64))
             actual = getattr(backend, name)(*_moved(arguments, device, torch.float32))

@@ -1,6 +1,7 @@
 """The check that a GPU back end must pass, and what happens when it does not."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -105,6 +106,16 @@ def test_it_can_run_inside_a_backward_pass():
     leaf.register_hook(lambda grad: messages.append(selfcheck.disagreement(backend(), "cpu")))
     torch.autograd.grad(leaf.square(), leaf, create_graph=True)
     assert messages == [None]
+
+
+def test_concurrent_checks_leave_deterministic_mode_as_it_was():
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            messages = list(pool.map(selfcheck.disagreement, [backend()] * 4, ["cpu"] * 4))
+        assert (messages, torch.get_deterministic_debug_mode()) == ([None] * 4, 1)
+    finally:
+        torch.set_deterministic_debug_mode("default")
 
 
 @pytest.fixture
