@@ -23,10 +23,10 @@ def run(*command, cwd, status=0):
 def checkout(tmp_path_factory):
     """A copy of the working tree, so that builds see uncommitted work and leave no litter."""
     folder = tmp_path_factory.mktemp("checkout")
-    for name in ("migrate", "compat"):
-        ignore = shutil.ignore_patterns("__pycache__")
+    for name in ("migrate", "compat", "csrc"):
+        ignore = shutil.ignore_patterns("__pycache__", "*.so")
         shutil.copytree(REPOSITORY / name, folder / name, ignore=ignore)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(REPOSITORY / name, folder)
     git(folder, "init")
     git(folder, "add", ".")
@@ -55,8 +55,20 @@ def test_wheel_holds_every_module_and_nothing_else(checkout, wheel):
     }
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    assert {name for name in names if ".dist-info/" not in name} == expected
+    kernels = {name for name in names if name.endswith(".kernels.so")}
+    assert "ampmigrate/compat/ops/_backends/baseline.kernels.so" in kernels
+    assert {name for name in names if ".dist-info/" not in name} == expected | kernels
     assert any(name.endswith("/LICENSE") for name in names)
+
+
+def test_builds_without_a_compiler(checkout, tmp_path, monkeypatch):
+    for name in ("CC", "CXX"):
+        monkeypatch.setenv(name, "no-such-compiler")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=checkout)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as archive:
+        names = archive.namelist()
+    assert "ampmigrate/compat/ops/_backends/reference.py" in names
+    assert not any(name.endswith(".so") for name in names)
 
 
 @pytest.mark.network

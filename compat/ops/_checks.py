@@ -15,11 +15,11 @@ _INTEGER = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _LARGEST_COORDINATE = 2**24
 
 
-def check_tensors(op: str, **tensors: Tensor | None) -> None:
+def check_tensors(op: str, *required: str, **tensors: Tensor | None) -> None:
     """All are dense and floating, and on the first one's device."""
     (first_name, first), *_ = tensors.items()
     for name, tensor in tensors.items():
-        if tensor is None and name != first_name:
+        if tensor is None and name not in (first_name, *required):
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{op}: {name} must be a tensor, got {type(tensor).__name__}")
@@ -86,7 +86,9 @@ def check_deform_conv(
     geometry: Geometry,
 ) -> None:
     op = "deform_conv2d"
-    check_tensors(op, input=input, offset=offset, weight=weight, bias=bias, mask=mask)
+    check_tensors(
+        op, "offset", "weight", input=input, offset=offset, weight=weight, bias=bias, mask=mask
+    )
     _check_rank(op, "input", input, "[N, C, H, W]")
     _check_rank(op, "offset", offset, "[N, 2 * G * kh * kw, out_h, out_w]")
     _check_rank(op, "weight", weight, "[O, C / groups, kh, kw]")

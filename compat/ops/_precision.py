@@ -39,3 +39,23 @@ def widen(tensor: MaybeTensor) -> MaybeTensor:
 def as_layer_output(result: Tensor, input: Tensor) -> Tensor:
     """Under autocast the next op casts for itself. Outside, it expects the input's dtype."""
     return result if autocast_is_on(input.device) else result.to(input.dtype)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, whose derivatives stay fp32 even if `backward()` runs under autocast."""
+    result: Tensor = _Product.apply(left, right)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        with autocast_off(left.device):
+            return left @ right
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = ctx.saved_tensors
+        d_left, d_right = product(grad, right.mT), product(left.mT, grad)
+        return d_left.sum_to_size(left.shape), d_right.sum_to_size(right.shape)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .._geometry import Geometry
+from .._precision import product
 
 
 def focal_forward(logits: Tensor, targets: Tensor, gamma: float, alpha: float) -> Tensor:
@@ -143,7 +144,7 @@ def deform_backward(
     d_offsets, d_filters, d_masks = [], [], []
     for tap, matrix in zip(_taps(input, offset, weight, mask, geometry), filters, strict=True):
         sample = tap.sample()
-        d_column = _regroup(matrix.mT @ grad, sample.shape[1])
+        d_column = _regroup(product(matrix.mT, grad), sample.shape[1])
         d_sample = d_column * tap.mask
         if needs_input:
             for corner, share in zip(tap.corners, tap.shares(), strict=True):
@@ -151,7 +152,7 @@ def deform_backward(
         if needs_offset:
             d_offsets += [(d_sample * slope).sum(2) for slope in tap.slopes()]
         if needs_weight:
-            d_filters.append((grad @ _regroup(sample * tap.mask, groups).mT).sum(0))
+            d_filters.append(product(grad, _regroup(sample * tap.mask, groups).mT).sum(0))
         if needs_mask:
             d_masks.append((d_column * sample).sum(2))
     d_input = d_image.unflatten(2, (height + 3, width + 2))[:, :, 1:-2, 1:-1]
