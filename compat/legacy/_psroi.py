@@ -37,7 +37,7 @@ class _Axis(NamedTuple):
     pixels: Tensor
     weights: Tensor
     slopes: Tensor  # of the weights, with respect to `trans`
-    count: Tensor  # of the samples inside the image, [R, classes, P, P]
+    samples: Tensor  # how many lie inside the image, [R, classes, P, P]
 
 
 class Pooling:
@@ -64,7 +64,7 @@ class Pooling:
         if settings.no_trans:
             shifts = rois.new_zeros(len(rois), 1, 2, size, size)
         else:
-            shifts = trans[: len(rois)].to(self._dtype).unflatten(1, (self._classes, 2))
+            shifts = torch.unflatten(trans[: len(rois)].to(self._dtype), 1, (self._classes, 2))
             shifts = shifts[..., self._parts[:, None], self._parts]
         height, width = input.shape[2:]
         self._x = _axis(rois[:, 1], rois[:, 3], bins, shifts[:, :, 0], width, settings)
@@ -81,7 +81,7 @@ class Pooling:
     def forward(self) -> tuple[Tensor, Tensor]:
         """The averages, and the number of samples in each."""
         sums = self._weighted_sums(self._table(), self._y.weights, self._x.weights)
-        count = (self._y.count * self._x.count).to(self._dtype)[..., None].expand_as(sums)
+        count = (self._y.samples * self._x.samples).to(self._dtype)[..., None].expand_as(sums)
         return self._as_output(sums / count.clamp(min=1)), self._as_output(count)
 
     def backward(
@@ -92,7 +92,7 @@ class Pooling:
         check_shape("grad_output", grad, self.output_shape)
         check_shape("top_count", top_count, self.output_shape)
         shares = torch.where(top_count > 0, grad.to(self._dtype) / top_count.to(self._dtype), 0)
-        shares = shares.unflatten(1, (self._classes, -1)).movedim(2, -1).contiguous()
+        shares = torch.unflatten(shares, 1, (self._classes, -1)).movedim(2, -1).contiguous()
         return (
             self._input_gradient(shares) if needs[0] else None,
             self._trans_gradient(shares) if needs[1] and not self._settings.no_trans else None,
@@ -129,7 +129,7 @@ class Pooling:
         settings = self._settings
         split = (self._classes, settings.output_dim // self._classes, settings.group_size**2)
         used = image[:, : settings.output_dim * settings.group_size**2]
-        return used.unflatten(1, split).movedim(2, -1)
+        return torch.unflatten(used, 1, split).movedim(2, -1)
 
     def _table(self) -> Tensor:
         return self._by_pixel(self._input).flatten(0, 4).to(self._dtype).contiguous()

@@ -55,7 +55,7 @@ def dcn_v2_pooling(
     parts = pooled_size if part_size is None else part_size
     sizes = (output_dim, group_size, pooled_size, parts, sample_per_part)
     settings = Settings(no_trans, spatial_scale, *sizes, trans_std)
-    output: Tensor = _Pool.apply(input, rois, offset, settings)  # type: ignore[no-untyped-call]
+    output: Tensor = _Pool.apply(input, rois, offset, settings)
     return output
 
 
@@ -109,10 +109,10 @@ class DCNv2Pooling(nn.Module):
         return self._pool(input, rois, None if self.no_trans else offset)
 
     def _pool(self, input: Tensor, rois: Tensor, offset: Tensor | None) -> Tensor:
-        grid = (self.spatial_scale, self.pooled_size, self.output_dim)
+        scale, size, outputs = self.spatial_scale, self.pooled_size, self.output_dim
         sampling = (self.group_size, self.part_size, self.sample_per_part, self.trans_std)
         trans = input.new_empty(0) if offset is None else offset
-        return dcn_v2_pooling(input, rois, trans, *grid, offset is None, *sampling)
+        return dcn_v2_pooling(input, rois, trans, scale, size, outputs, offset is None, *sampling)
 
 
 class DCNPooling(DCNv2Pooling):
