@@ -77,6 +77,7 @@ CASES: dict[str, Callable[[], dict[str, Step]]] = {
 
 def seconds(step: Step, device: torch.device) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    step()  # As in a training loop, the memory that the step needs was in use a moment ago.
     wait()
     started = time.perf_counter()
     step()

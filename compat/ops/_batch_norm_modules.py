@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 class _InFp32(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
+        self._check_input_dim(input)  # type: ignore[no-untyped-call]
         frozen = self.training and not self.track_running_stats
         mean, var = (None, None) if frozen else (self.running_mean, self.running_var)
         from_batch = self.training or mean is None
@@ -78,7 +78,7 @@ class SyncBatchNorm(_InFp32, nn.SyncBatchNorm):
         return result if self.bias is None else result + self.bias
 
     def _sum_over_ranks(self, tensor: Tensor) -> Tensor:
-        total: Tensor = _SumOverRanks.apply(tensor, self.process_group)  # type: ignore[no-untyped-call]
+        total: Tensor = _SumOverRanks.apply(tensor, self.process_group)
         return total
 
 
@@ -92,7 +92,7 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(grad, ctx.group), None  # type: ignore[no-untyped-call]
+        return _SumOverRanks.apply(grad, ctx.group), None
 
 
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {

@@ -114,7 +114,7 @@ class DCN(DCNv2):
         features, source = (input, input) if isinstance(input, Tensor) else input
         predicted = self._predict(source)
         samples = predicted.shape[1] // 3
-        offset, mask = predicted.split([2 * samples, samples], dim=1)
+        offset, mask = torch.split(predicted, [2 * samples, samples], dim=1)
         return super().forward(features, offset, mask.sigmoid())
 
     def _predict(self, source: Tensor) -> Tensor:

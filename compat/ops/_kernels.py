@@ -4,8 +4,7 @@ They take any mix of floating dtypes and return fp32, so autograd keeps the call
 and not fp32 copies. Each checks its arguments, since `torch.ops` lets anyone call it.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Sequence  # noqa: UP035 (torch 2.4 infers schemas from this Sequence only)
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from ._checks import check_deform_conv, check_focal_loss, check_gradient, check_
 from ._geometry import Geometry
 from ._precision import autocast_off, cast, compute_dtype
 
-LIBRARY = torch.library.Library("ampmigrate", "FRAGMENT")
+LIBRARY: Any = torch.library.Library("ampmigrate", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
 @torch.library.custom_op("ampmigrate::sigmoid_focal_loss", mutates_args=())

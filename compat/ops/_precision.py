@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ._tf32 import tf32_off
+
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 # Not torch.amp.is_autocast_available, which torch.compile cannot trace in torch 2.4.
@@ -43,7 +45,7 @@ def as_layer_output(result: Tensor, input: Tensor) -> Tensor:
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, whose derivatives stay fp32 even if `backward()` runs under autocast."""
-    result: Tensor = _Product.apply(left, right)  # type: ignore[no-untyped-call]
+    result: Tensor = _Product.apply(left, right)
     return result
 
 
@@ -51,7 +53,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
         ctx.save_for_backward(left, right)
-        with autocast_off(left.device):
+        with autocast_off(left.device), tf32_off() if left.is_cuda else nullcontext():
             return left @ right
 
     @staticmethod

@@ -76,14 +76,14 @@ def _taps(
     taps = kernel_h * kernel_w
     # A frame of zeros stands for the corners outside. Samples that are outside altogether read
     # its two bottom rows.
-    image = F.pad(input, (1, 1, 1, 2)).flatten(2).unflatten(1, (offset.shape[1] // (2 * taps), -1))
+    image = _split(F.pad(input, (1, 1, 1, 2)).flatten(2), 1, offset.shape[1] // (2 * taps), -1)
     row = width + 2
     first_y, first_x = (
         torch.arange(size, device=input.device) * stride - padding
         for size, stride, padding, _ in zip(offset.shape[2:], *geometry, strict=True)
     )
-    offsets = offset.unflatten(1, (-1, taps, 2, 1))
-    masks = None if mask is None else mask.flatten(2).unflatten(1, (-1, taps, 1))
+    offsets = _split(offset, 1, -1, taps, 2, 1)
+    masks = None if mask is None else _split(mask.flatten(2), 1, -1, taps, 1)
     for tap in range(taps):
         i, j = divmod(tap, kernel_w)
         y = (offsets[:, :, tap, 0] + (first_y[:, None] + i * geometry.dilation[0])).flatten(3)
@@ -106,8 +106,12 @@ def _fraction(coordinate: Tensor) -> Tensor:
     return finite - finite.detach().floor()
 
 
+def _split(tensor: Tensor, dim: int, *sizes: int) -> Tensor:
+    return torch.unflatten(tensor, dim, sizes)
+
+
 def _regroup(tensor: Tensor, groups: int) -> Tensor:
-    return tensor.flatten(1, 2).unflatten(1, (groups, -1))
+    return _split(tensor.flatten(1, 2), 1, groups, -1)
 
 
 def deform_forward(
@@ -119,10 +123,10 @@ def deform_forward(
     geometry: Geometry,
 ) -> Tensor:
     groups = input.shape[1] // weight.shape[1]
-    filters = weight.flatten(2).unflatten(0, (groups, -1)).unbind(3)
+    filters = _split(weight.flatten(2), 0, groups, -1).unbind(3)
     output = input.new_zeros(len(input), len(weight), *offset.shape[2:])
     for tap, matrix in zip(_taps(input, offset, weight, mask, geometry), filters, strict=True):
-        output += (matrix @ _regroup(tap.sample() * tap.mask, groups)).reshape(output.shape)
+        output += product(matrix, _regroup(tap.sample() * tap.mask, groups)).reshape(output.shape)
     return output if bias is None else output.add_(bias[:, None, None])
 
 
@@ -138,8 +142,8 @@ def deform_backward(
     needs_input, needs_offset, needs_weight, needs_mask = needs
     batch, channels, height, width = input.shape
     groups = channels // weight.shape[1]
-    filters = weight.flatten(2).unflatten(0, (groups, -1)).unbind(3)
-    grad = grad.flatten(2).unflatten(1, (groups, -1))
+    filters = _split(weight.flatten(2), 0, groups, -1).unbind(3)
+    grad = _split(grad.flatten(2), 1, groups, -1)
     d_image = input.new_zeros(batch, channels, (height + 3) * (width + 2))
     d_offsets, d_filters, d_masks = [], [], []
     for tap, matrix in zip(_taps(input, offset, weight, mask, geometry), filters, strict=True):
@@ -155,7 +159,7 @@ def deform_backward(
             d_filters.append(product(grad, _regroup(sample * tap.mask, groups).mT).sum(0))
         if needs_mask:
             d_masks.append((d_column * sample).sum(2))
-    d_input = d_image.unflatten(2, (height + 3, width + 2))[:, :, 1:-2, 1:-1]
+    d_input = _split(d_image, 2, height + 3, width + 2)[:, :, 1:-2, 1:-1]
     return (
         d_input.clone(memory_format=torch.contiguous_format) if needs_input else None,
         _joined(d_offsets, 2, offset),

@@ -53,7 +53,7 @@ def test_starts_its_own_threads_where_torch_has_no_openmp(monkeypatch, set_threa
 
 
 COUNT_BUSY_THREADS = """
-import pathlib, torch
+import pathlib, time, torch
 from ampmigrate.compat.ops._backends import cpp
 
 def time_run():
@@ -62,9 +62,10 @@ def time_run():
 
 torch.set_num_threads(1)
 logits, targets = torch.zeros(50_000, 80), torch.zeros(50_000, dtype=torch.long)
-before = time_run()
 for count in (1, 3):
     torch.set_num_threads(count)
+    time.sleep(0.5)  # Some releases start other pools here, whose threads spin before they sleep.
+    before = time_run()
     for _ in range(10):
         cpp.focal_forward(logits, targets, 2.0, 0.25)
     print(sum(ran > before.get(task, 0) for task, ran in time_run().items()))

@@ -8,8 +8,8 @@ import triton
 from torch import Tensor
 
 from ..._geometry import Geometry
+from ..._tf32 import tf32_off
 from . import chunks, deform_kernels
-from .tf32 import tf32_off
 
 
 def deform_forward(
