@@ -311,8 +311,8 @@ KERNEL_GETS_FP32 = _code(
     "kernel-gets-fp32",
     """Autocast does not cast the inputs of a custom autograd Function, and this one hands them to a
     compiled kernel that has no half precision, or needs one dtype throughout. Under autocast they
-    are now cast to fp32. Where the Function may be differentiated twice the cast is made before
-    `.apply`, because `cast_inputs` on `forward` would drop terms of the second derivative.""",
+    are now cast to fp32. Where the Function may be differentiated twice, or reads `requires_grad`,
+    the cast is made before `.apply`: `cast_inputs` on `forward` makes copies with no history.""",
 )
 KERNEL_UNCHECKED = _code(
     "AMP402",

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from . import values as v
 from .bindings import fillings, reaching, source_of
 from .flow import is_self
-from .modules import scope_of
+from .modules import module_of, scope_of
 from .passes import Kind, Passes
-from .syntax import argument, arguments, last_name, receiver
+from .syntax import argument, arguments, call_of, last_name, parent, receiver
 
 _BATCHNORM = re.compile(r"(^|\.)\w*(BatchNorm\w*|batch_norm|convert_syncbn_model)$")
 _TORCHVISION = re.compile(
@@ -20,7 +20,7 @@ _TORCHVISION = re.compile(
 )
 _OUTSIDE_NETWORK = re.compile(
     r"\.models\.|create_model|from_pretrained|from_name|hub\.load$|^torch\.(jit\.)?load$"
-    r"|^(?!torch\.|builtins\.).*(Net|Model|Discriminator|Encoder)\w*$"
+    r"|^(?!torch\.|builtins\.).*(Net|Model|Discriminator|Encoder|Module|[Nn]orm_|backbone)\w*$"
 )
 
 
@@ -136,6 +136,8 @@ class Networks:
         for root in queue:
             for node in _references(root):
                 further: list[ast.AST] = []
+                if self._is_hidden_layer(node):
+                    verdict = Seen.UNKNOWN
                 for value in self.flow.values(node):
                     if isinstance(value, v.External):
                         if _BATCHNORM.search(value.name) or _TORCHVISION.match(value.name):
@@ -144,6 +146,8 @@ class Networks:
                             verdict = Seen.UNKNOWN
                     elif isinstance(value, v.Class | v.Callable | v.Container):
                         further.append(value.node)
+                    elif isinstance(value, v.Instance) and value.site:
+                        further += [value.node, value.site]
                     elif isinstance(value, v.Returned | v.Partial) and isinstance(node, ast.Name):
                         further.append(value.call)
                 if isinstance(node, ast.Name) and isinstance(root, ast.expr):
@@ -151,6 +155,18 @@ class Networks:
                 queue += [each for each in dict.fromkeys(further) if each not in pending]
                 pending.update(dict.fromkeys(further))
         return verdict
+
+    def _is_hidden_layer(self, node: ast.expr) -> bool:
+        """`getattr(nn, name)`, or a part that is handed in by code that we cannot see."""
+        above = parent(node)
+        if isinstance(above, ast.Call) and last_name(above.func) == "getattr":
+            return self.flow.externals(node) == ["torch.nn"]
+        targets = above.targets if isinstance(above, ast.Assign) else []
+        stored = (module_of(node).attributes.get(last_name(target), ()) for target in targets)
+        if not (call_of(node) or any(call_of(use) for uses in stored for use in uses)):
+            return False
+        values = self.flow.values(node) if isinstance(node, ast.Name) else ()
+        return bool(values) and all(isinstance(x, v.Unknown | v.Member) for x in values)
 
 
 def _references(root: ast.AST) -> list[ast.expr]:

@@ -47,7 +47,6 @@ class Dtypes(enum.Enum):
 @dataclass(frozen=True)
 class Dispatch:
     dtypes: Dtypes
-    path: Path
     tensors: tuple[bool, ...] = ()
     """Whether each argument is a tensor; empty if the signature was not found."""
 
@@ -80,13 +79,13 @@ class Sources:
             # The binding is generated, or its file is missing: judge the sources as a whole.
             bound = self._definition(use.kernel, named[0], named)
             if bound is None:
-                return Dispatch(_judge([self._text(path) for path in named]), named[0])
+                return Dispatch(_judge([self._text(path) for path in named]))
         if bound is None:
             return None
         tensors = tuple(
             "Tensor" in each for each in _without_templates(bound.parameters).split(",")
         )
-        return Dispatch(_judge(self._reached(bound, named)), bound.path, tensors)
+        return Dispatch(_judge(self._reached(bound, named)), tensors)
 
     @cached_property
     def _paths(self) -> list[Path]:

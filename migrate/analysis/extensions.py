@@ -8,6 +8,7 @@ from functools import cached_property
 from . import values as v
 from .bindings import reaching, sole_value
 from .flow import Flow
+from .legacy_kernels import KERNELS
 from .modules import Module, bound_name, module_of
 from .syntax import argument, constant, dotted, last_name, parent, root_name
 
@@ -51,8 +52,9 @@ class Extensions:
             name = constant(argument(load, 0, "name"))
             binding = next(iter(reaching(root)), root)
             return Use(node, name if isinstance(name, str) else root.id, node.attr, binding, load)
-        for alias in (b for b in reaching(root) if isinstance(b, ast.alias)):
-            full = ".".join([imported_name(alias), *path.split(".")[1:]])
+        aliases = [b for b in reaching(root) if isinstance(b, ast.alias)]
+        for alias in aliases or self._star_imports(root):
+            full = ".".join([imported_name(alias).replace("*", root.id), *path.split(".")[1:]])
             extension, _, kernel = full.rpartition(".")
             is_own_op = extension.startswith("torch.ops.") and not extension.endswith(
                 (".aten", ".torchvision")
@@ -62,6 +64,14 @@ class Extensions:
                 build = self._declared.get(extension.rpartition(".")[2])
                 return Use(node, extension, kernel, alias, build, is_python)
         return None
+
+    def _star_imports(self, name: ast.Name) -> list[ast.alias]:
+        """`from ._C import *`, for a name that nothing else explains."""
+        stars = module_of(name).star_imports
+        compiled = [s for s in stars if _COMPILED_NAME.search((s.module or "").rpartition(".")[2])]
+        if not compiled or reaching(name) or self.flow.values(name):
+            return []
+        return [compiled[0].names[0]] if len(stars) == 1 or name.id in KERNELS else []
 
     def _load(self, expression: ast.expr) -> ast.Call | None:
         if not self.project.files_with("cpp_extension"):
@@ -94,5 +104,7 @@ def imported_name(alias: ast.alias) -> str:
 
 def reads_of(module: Module, binding: ast.AST) -> list[ast.Name]:
     name = bound_name(binding) if isinstance(binding, ast.alias) else last_name(binding)
+    if name == "*":
+        return [n for names in module.names.values() for n in names if not reaching(n)]
     names = module.names.get(name, ())
     return [n for n in names if isinstance(n.ctx, ast.Load) and binding in reaching(n)]

@@ -50,16 +50,25 @@ class KernelFunction:
     backward_calls: list[KernelCall]
 
     @cached_property
+    def has_context(self) -> bool:
+        return "setup_context" not in body_scope(self.kind).bindings
+
+    @cached_property
+    def declared(self) -> list[ast.arg]:
+        """The parameters that `apply` fills."""
+        return parameters(self.forward)[self.has_context :]
+
+    @cached_property
     def inputs(self) -> list[ast.arg]:
         """The parameters that may reach a kernel as floating tensors."""
         direct = [k for k in self.calls if scope_of(k.call).node is self.forward]
         found = [p for kernel in direct for given in kernel.tensors for p in origins(given)]
         if len(direct) < len(self.calls) or not found:
-            found += parameters(self.forward)
+            found += self.declared
         return [
             parameter
             for parameter in unique(found)
-            if parameter.arg != "ctx"
+            if parameter in self.declared
             and not _INTEGER_NAME.search(parameter.arg)
             and constant(default_of(self.forward, parameter)) in (None, ...)
         ]

@@ -15,14 +15,12 @@ _CURES = (
     ("register_float_function", r"""{}\([\w.]+,\s*["']batch_norm"""),
     ("convert_batchnorm", r"ampmigrate\.compat"),
 )
-_DANGER = "a second derivative through batchnorm overflows in half precision"
+_DANGER = "a second derivative through batchnorm is unsafe in half precision"
 
 
 def run_batchnorm_in_fp32(hazards: Hazards, fate: Fate) -> None:
     project = hazards.project
-    # bfloat16 has the range of fp32. The shim always computes in float16.
-    is_safe = hazards.options.dtype == "bfloat16" and fate.outcome == "native"
-    if is_safe or not project.files_with("create_graph"):
+    if not project.files_with("create_graph"):
         return
     cured = {module.path for cure in _CURES for module in project.search(*cure)}
     if cured and cured & project.import_closure(fate.setup.modules):
@@ -30,8 +28,11 @@ def run_batchnorm_in_fp32(hazards: Hazards, fate: Fate) -> None:
     networks = Networks(Passes(fate.setup))
     seen = {call: networks.differentiated(call) for call in networks.graph_builders()}
     certain = [c for c in seen if seen[c] is Seen.BATCHNORM and not _is_on_request(c)]
-    cure = _register if fate.outcome == "native" else _convert
-    if certain and cure(hazards, fate, networks, certain[0]):
+    if certain and (
+        _register(hazards, fate, certain[0])
+        if fate.outcome == "native"
+        else _convert(hazards, fate, networks, certain[0])
+    ):
         return
     for call in (call for call in seen if seen[call] is not Seen.NONE):
         if seen[call] is Seen.UNKNOWN:
@@ -49,13 +50,13 @@ def _is_on_request(call: ast.Call) -> bool:
     return last_name(call.func) == "backward" and constant(flag) is ...
 
 
-def _register(hazards: Hazards, fate: Fate, networks: Networks, call: ast.Call) -> bool:
+def _register(hazards: Hazards, fate: Fate, call: ast.Call) -> bool:
     """At the top of the file, where it runs once. It does nothing while autocast is off."""
     anchor, spell = fate.setup.anchor, hazards.spell
     if not hazards.is_editable(module_of(anchor)):
         return False
     op, device = spell.quoted(anchor, '"aten::batch_norm"'), spell.device(anchor)
-    hazards.edits.require(anchor, "# Batchnorm's second derivative overflows in half precision.")
+    hazards.edits.require(anchor, "# Batchnorm's second derivative is unsafe in half precision.")
     hazards.edits.require(anchor, f"torch.library.register_autocast({op}, {device}, torch.float32)")
     message = (
         f"{_DANGER}, so batchnorm now runs in fp32 under autocast, through"

@@ -3,8 +3,10 @@
 import ast
 
 from .. import codes
+from ..analysis import values as v
 from ..analysis.bindings import sole_value
 from ..analysis.dispatch import Dtypes
+from ..analysis.flow import Flow
 from ..analysis.kernels import KernelFunction, Kernels, origins
 from ..analysis.modules import body_scope, module_of, scope_of
 from ..analysis.syntax import (
@@ -12,10 +14,10 @@ from ..analysis.syntax import (
     call_of,
     decorator_names,
     last_name,
-    parameters,
     parent,
     receiver,
     unparse,
+    within,
 )
 from ..results import Outcome
 from .casts import may_be_mangled
@@ -23,6 +25,7 @@ from .custom_functions import add_custom_decorators, methods_of, multiplies_matr
 from .hazards import Hazards
 
 _OWN_CASTS = {"float_function", "half_function", "promote_function"}
+_ITERABLES = {"range", "namedtuple", "NamedTuple", "OrderedDict", "set", "frozenset", "deque"}
 
 
 def give_kernels_fp32(hazards: Hazards, kernels: Kernels, functions: list[KernelFunction]) -> None:
@@ -62,7 +65,7 @@ def _is_cast_already(kernels: Kernels, function: KernelFunction) -> bool:
 
 
 def _gives_fp32(call: ast.Call, function: KernelFunction) -> bool:
-    caller, declared = scope_of(call), parameters(function.forward)[1:]
+    caller, declared = scope_of(call), function.declared
     given = [a for p, a in zip(declared, call.args, strict=False) if p in function.inputs]
     # The decorator casts the caller's own arguments, not what a layer makes of them.
     return bool(given) and all(
@@ -98,12 +101,12 @@ def _is_wrapped(application: ast.Attribute) -> bool:
 
 def _cast(hazards: Hazards, kernels: Kernels, function: KernelFunction, reason: str) -> str | None:
     """Make the edit, or say why not."""
-    forward, methods = function.forward, methods_of(function.kind)
-    has_context = "setup_context" not in methods
-    declared = parameters(forward)[has_context:]
-    mangles = any(map(may_be_mangled, declared))
-    decorated = "custom_fwd" in decorator_names(forward) or hazards.edits.adds_decorator(forward)
-    if has_context and not (mangles or decorated or _is_twice_differentiable(hazards, function)):
+    forward, declared = function.forward, function.declared
+    calls = filter(None, map(call_of, kernels.mentions(function)))
+    mangles = any(map(may_be_mangled, declared)) or any(
+        _is_other_iterable(hazards.flow, given) for call in calls for given in call.args
+    )
+    if not mangles and _takes_decorator(hazards, function):
         if not hazards.is_editable(module_of(forward)):
             return "its file is not among those that may change"
         _decorate(hazards, function)
@@ -127,6 +130,31 @@ def _cast(hazards: Hazards, kernels: Kernels, function: KernelFunction, reason: 
     outcome: Outcome = "native" if is_native else "shim"
     hazards.report(codes.KERNEL_GETS_FP32, outcome, function.kind, message)
     return None
+
+
+def _is_other_iterable(flow: Flow, given: ast.expr) -> bool:
+    """`cast_inputs` turns a range into a generator, and raises for a named tuple."""
+    values = flow.values(given)
+    calls = [value.call for value in values if isinstance(value, v.Returned)]
+    names = flow.makers(values) + [name for c in calls for name in flow.makers(flow.values(c.func))]
+    kinds = [value.node for value in values if isinstance(value, v.Instance)]
+    names += [base for kind in kinds for base in flow.classes.outside_bases(kind)]
+    return any(name.rpartition(".")[2] in _ITERABLES for name in names) or any(
+        flow.classes.method(kind, "__iter__") for kind in kinds
+    )
+
+
+def _takes_decorator(hazards: Hazards, function: KernelFunction) -> bool:
+    """A cast inside `forward` is hidden from autograd: the copies have no history."""
+    forward = function.forward
+    asks = module_of(forward).attributes.get("requires_grad", ())
+    return (
+        function.has_context
+        and "custom_fwd" not in decorator_names(forward)
+        and not hazards.edits.adds_decorator(forward)
+        and not any(within(flag, forward) and origins(flag.value) for flag in asks)
+        and not _is_twice_differentiable(hazards, function)
+    )
 
 
 def _is_twice_differentiable(hazards: Hazards, function: KernelFunction) -> bool:

@@ -17,38 +17,47 @@ from ..analysis.syntax import (
     blocks,
     call_of,
     find,
-    parameters,
+    last_name,
     receiver,
     statement_of,
     unique,
 )
+from ..analysis.torch_ops import SHAPING
 from .hazards import Hazards
 from .islands import is_protected
 
 # Each takes the offsets second, and in fp32 beside a half input.
-_OUTSIDE = re.compile(
-    r"torchvision\.ops\.(\w+\.)?(deform_conv2d|DeformConv2d)|(.*\.)?dcn_v2\.(dcn_v2_conv|DCNv2)"
-)
+_TORCHVISION = re.compile(r"torchvision\.ops\.(\w+\.)?(deform_conv2d|DeformConv2d)")
+_DCN_V2 = re.compile(r"(?!ampmigrate\.)(.*\.)?dcn_v2\.(dcn_v2_conv|DCNv2)")
+_HAS_WEIGHTS = re.compile(r"Conv|Linear|Sequential|Module$")
+_NO_VALUES = re.compile(r"^(size|dim|new|new_\w+|\w+_like)$")
+_ELEMENTWISE = SHAPING | {"sigmoid", "tanh", "relu", "exp", "clamp", "float", "size"}
 _MAX_DEPTH = 3
 
 
 class Offsets:
-    def __init__(self, hazards: Hazards, kernels: Kernels, functions: list[KernelFunction]) -> None:
+    def __init__(
+        self,
+        hazards: Hazards,
+        kernels: Kernels,
+        functions: list[KernelFunction],
+        with_torchvision: bool,
+    ) -> None:
         self.hazards = hazards
+        self.with_torchvision = with_torchvision
         self.flow = hazards.flow
         self._given: dict[ast.Call, ast.expr] = {}
         """The offsets in each call of one of the project's deformable Functions."""
         for function in functions:
-            declared = parameters(function.forward)[1:]
+            declared = function.declared
             for parameter in (p for p in _offset_parameters(function) if p in declared):
                 for call in filter(None, map(call_of, kernels.mentions(function))):
                     if given := argument(call, declared.index(parameter)):
                         self._given[call] = given
 
-    def predict_in_fp32(self, with_libraries: bool) -> None:
-        """`with_libraries` includes deformable convolutions from outside the project."""
+    def predict_in_fp32(self) -> None:
         project = self.hazards.project
-        words = ("deform_conv2d", "DeformConv2d", "dcn_v2") if with_libraries else ()
+        words = ["dcn_v2", *["deform_conv2d", "DeformConv2d"] * self.with_torchvision]
         paths = [path for word in words for path in project.files_with(word)]
         if self._given:
             names = re.compile(rb"Deform|DCN|deform_conv|dcn_v2")
@@ -56,30 +65,32 @@ class Offsets:
         paths += [module_of(call).path for call in self._given]
         modules = filter(None, map(project.module, unique(paths)))
         methods = (scope for module in modules for scope in module.scopes if scope.owner_class)
-        offsets = [self._offsets(c, with_libraries) for method in methods for c in method.calls]
+        offsets = [self._offsets(c) for method in methods for c in method.calls]
         for layer in unique(c for given in offsets if given for c in self._layers(given, set())):
             if not is_protected(layer):
                 self._protect(layer)
 
-    def _offsets(self, call: ast.Call, with_libraries: bool, depth: int = 0) -> ast.expr | None:
+    def _offsets(self, call: ast.Call, depth: int = 0) -> ast.expr | None:
         if call in self._given:
             return self._given[call]
         if len(arguments(call)) < 2 or depth > _MAX_DEPTH:
             return None
         values = self.flow.values(call.func)
         outside = self.flow.externals(call.func) + self.flow.makers(values)
-        if with_libraries and any(map(_OUTSIDE.fullmatch, outside)):
+        if any(map(_DCN_V2.fullmatch, outside)) or (
+            self.with_torchvision and any(map(_TORCHVISION.fullmatch, outside))
+        ):
             return argument(call, 1, "offset")
         for site in self.flow.calls.resolved(call):
             for inner in site.callee.calls if site.callee.name != "__init__" else ():
-                passed_on = self._offsets(inner, with_libraries, depth + 1)
+                passed_on = self._offsets(inner, depth + 1)
                 for parameter in origins(passed_on) if passed_on else ():
                     if given := site.argument(parameter):
                         return given
         return None
 
     def _layers(self, offsets: ast.AST, seen: set[ast.AST]) -> list[ast.Call]:
-        """The last layers on the way to the offsets, within one method."""
+        """The last layers with weights on the way to the offsets."""
         if offsets in seen or (isinstance(offsets, ast.Attribute) and offsets.attr != "data"):
             return []
         seen.add(offsets)
@@ -87,15 +98,20 @@ class Offsets:
         if isinstance(offsets, ast.Name):
             inner = list(filter(None, map(source_of, reaching(offsets))))
         elif isinstance(offsets, ast.Call):
-            owner = receiver(offsets)
-            if owner is not None and is_self(owner) and self._class_names(offsets):
-                if any(re.search("Conv|Sequential", name) for name in self._class_names(offsets)):
-                    return [offsets]
-            elif receiver(offsets, "size", "dim", "new", "new_zeros") is not None:
-                return []
-            elif receiver(offsets, "to", "type_as", "view", "reshape") is not None:
-                return self._layers(owner or offsets, seen)
+            owner, name = receiver(offsets), last_name(offsets.func)
+            callees = [site.callee for site in self.flow.calls.resolved(offsets)]
+            kinds = self._class_names(offsets)
             inner = [*filter(None, [owner]), *arguments(offsets)]
+            if any(map(_HAS_WEIGHTS.search, kinds)):
+                return [offsets]
+            if not name or _NO_VALUES.search(name):
+                return []
+            if callees and any(callee.owner_class for callee in callees):
+                inner = [result for callee in callees for result in callee.results]
+            elif owner is not None and is_self(owner) and not kinds:
+                return [offsets]
+            elif owner is not None and name in ("to", "type_as", "view_as", "expand_as"):
+                inner = [owner]
         return [layer for each in inner for layer in self._layers(each, seen)]
 
     def _class_names(self, call: ast.Call) -> list[str]:
@@ -109,14 +125,15 @@ class Offsets:
         hazards, name = self.hazards, text_of(layer.func)
         if _runs_in_fp32(scope_of(layer)):
             return
-        is_conv = all("Conv" in each for each in self._class_names(layer))
+        kinds = self._class_names(layer)
+        is_conv = all(re.search("Conv|Linear", kind) for kind in kinds)
         # A layer that is cast to half by hand, or by the shim, has to get half inputs.
         may_be_half = hazards.has_half_weights or (
             not is_conv and hazards.project.search("half", r"(model|net)\w*\.{}\(")
         )
-        plain = len(layer.args) == 1 and not isinstance(layer.args[0], ast.Starred)
+        plain = kinds and len(layer.args) == 1 and not isinstance(layer.args[0], ast.Starred)
         if may_be_half or not plain or not hazards.is_editable(module_of(layer)):
-            message = f"`{name}` predicts offsets in half precision, which rounds them"
+            message = f"`{name}` may predict these offsets in half precision, which rounds them"
             hazards.note(codes.OFFSETS_IN_FP32, layer, message)
             return
         if receiver(layer.args[0], "float") is None:
@@ -124,16 +141,22 @@ class Offsets:
             hazards.edits.call_method(layer.args[0], cast)
         statement, off = statement_of(layer), hazards.spell.autocast(layer, "False")
         others = [call for call in find(ast.Call, statement) if call is not layer]
-        if blocks(statement) or any(self._is_more_than_maths(call) for call in others):
+        if (
+            blocks(statement)
+            or find(ast.MatMult, statement)
+            or not all(map(_is_plain_maths, others))
+        ):
             hazards.edits.replace(layer.func, f"{off}(", layer.func, ")")
         else:
             hazards.edits.wrap([statement], f"with {off}:")
         message = f"`{name}` now predicts the offsets in fp32, so that they are never rounded"
         hazards.report(codes.OFFSETS_IN_FP32, "native", layer, message)
 
-    def _is_more_than_maths(self, call: ast.Call) -> bool:
-        owner = receiver(call)
-        return owner is None or is_self(owner) or self._offsets(call, True) is not None
+
+def _is_plain_maths(call: ast.Call) -> bool:
+    """Anything else in the layer's statement may need autocast, and keeps it."""
+    owner = receiver(call, *_ELEMENTWISE)
+    return owner is not None and not is_self(owner)
 
 
 def _offset_parameters(function: KernelFunction) -> list[ast.arg]:

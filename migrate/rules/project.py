@@ -1,5 +1,7 @@
 """Puts the setups' plans together with the edits that belong to no single setup."""
 
+import os
+
 from .. import codes
 from ..analysis.availability import Availability
 from ..analysis.extensions import Extensions
@@ -48,7 +50,17 @@ def plan_project(
     OtherApex(imports, availability, fates, going, options).rewrite(others)
     imports.rewrite(modules, references, going)
     Scaffolding(imports, availability, options).remove(references, everything_moved=not going.apex)
-    _kernels(imports, references, fates, going, options)
+    try:
+        _kernels(imports, references, fates, going, options)
+    except Exception as error:
+        # Each edit made so far is right on its own, and the setups do not depend on the rest.
+        if not fates or os.environ.get("AMPMIGRATE_TRACEBACK"):
+            raise
+        message = (
+            f"the search for kernels that need fp32 failed with {type(error).__name__}; this is a"
+            " bug in ampmigrate"
+        )
+        plan.report(codes.INTERNAL_ERROR, "manual", fates[0].setup.anchor, message)
     return plan
 
 
@@ -78,7 +90,7 @@ def _kernels(
         if is_migrated or any(kernel.use in stand_ins.moved for kernel in function.calls)
     ]
     give_kernels_fp32(hazards, kernels, functions)
-    Offsets(hazards, kernels, functions).predict_in_fp32(with_libraries=is_migrated)
+    Offsets(hazards, kernels, functions, with_torchvision=is_migrated).predict_in_fp32()
     for fate in hazards.migrated:
         run_batchnorm_in_fp32(hazards, fate)
 

@@ -2,9 +2,11 @@
 
 import ast
 from collections import defaultdict
+from functools import cached_property
 
 from .. import codes
 from ..analysis import legacy_kernels as legacy
+from ..analysis import values as v
 from ..analysis.bindings import sole_value
 from ..analysis.extensions import Extensions, Use, imported_name, reads_of
 from ..analysis.legacy_kernels import DCN_V2_NAMES, DISTINCTIVE, KERNELS, STAND_INS
@@ -37,7 +39,7 @@ class StandIns:
     def redirect(self) -> None:
         by_extension: dict[str, list[Use]] = defaultdict(list)
         for use in self._uses():
-            by_extension[".".join(use.extension.split(".")[-2:])].append(use)
+            by_extension[_tail(use.extension)].append(use)
         for uses in by_extension.values():
             self._extension(uses)
         for module in filter(self.imports.is_editable, self.project.search("dcn_v2")):
@@ -64,15 +66,19 @@ class StandIns:
                 )
                 self.plan.note(codes.KERNEL_UNCHECKED, statement, message)
 
-    def _uses(self) -> list[Use]:
-        """Every use of a compiled module in the files that may hold a known one."""
+    @cached_property
+    def _modules(self) -> list[Module]:
+        """The files that may use a known extension."""
         modules = [m for name in sorted(DISTINCTIVE) for m in self.project.search(name)]
         for word in ("_C", "_ext"):
             modules += self.project.search(word, r"(import|from)\b[^\n#]*\b{}\b|\b{}\.nms\b")
+        return unique(modules)
+
+    def _uses(self) -> list[Use]:
         found = []
-        for module in unique(modules):
+        for module in self._modules:
             bindings = [b for scope in module.scopes for bs in scope.bindings.values() for b in bs]
-            for binding in bindings:
+            for binding in bindings + [statement.names[0] for statement in module.star_imports]:
                 if isinstance(binding, ast.alias) or scope_of(binding).outer is None:
                     found += self._uses_of(module, binding)
         return [use for use in found if not use.is_python]
@@ -104,6 +110,27 @@ class StandIns:
         stand_in = KERNELS[known[0].kernel].stand_in if known else "maskrcnn"
         for binding in unique(use.binding for use in uses):
             self._binding(binding, [use for use in uses if use.binding is binding], stand_in)
+        if all(use in self.moved for use in uses):
+            self._idle_imports(name, f"{STAND_INS}.{stand_in}")
+
+    def _idle_imports(self, name: str, source: str) -> None:
+        """An import that only passes the extension on, or that nothing uses, would still fail."""
+        for module in filter(self.imports.is_editable, self._modules):
+            own = module.path.parent.name if module.path.stem == "__init__" else module.path.stem
+            for alias in (alias for statement in module.imports for alias in statement.names):
+                imported, local = imported_name(alias), bound_name(alias)
+                is_ours = _tail(name) in (_tail(imported), f"{own}.{local}")
+                is_compiled = all(isinstance(x, v.External) for x in self.imports.flow.bound(alias))
+                if (
+                    is_ours
+                    and is_compiled
+                    and alias not in self._lines
+                    and not (imported.startswith(("ampmigrate.", "torch.")) or "*" in imported)
+                ):
+                    self._lines[alias] = [import_line(source, local)]
+                    self.plan.report(
+                        codes.STAND_IN, "shim", alias, f"`{imported}` is now `{source}`"
+                    )
 
     def _binds_known_kernels(self, use: Use) -> bool:
         """Only `nms` is called, but the sources beside it are maskrcnn-benchmark's."""
@@ -130,7 +157,9 @@ class StandIns:
         local = bound_name(binding) if isinstance(binding, ast.alias) else last_name(binding)
         owners = [use.node.value for use in uses if isinstance(use.node, ast.Attribute)]
         if not owners:
-            self._lines[binding] = [import_line(f"{source}.{uses[0].kernel}", local)]
+            self._lines[binding] = [
+                import_line(f"{source}.{getattr(binding, 'name', local)}", local)
+            ]
         elif all(isinstance(owner, ast.Name) for owner in owners):
             self._lines[binding] = [import_line(source, local)]
         else:
@@ -221,6 +250,9 @@ class StandIns:
         """`if not x.is_cuda: raise`, where the only reason was the missing CPU kernel."""
         if not self._all_moved(function):
             return
+        for check in find(ast.Assert, *function.body):
+            if last_name(check.test) == "is_cuda":
+                self.plan.edits.remove(check)
         for guard in find(ast.If, *function.body):
             test = guard.test
             if (
@@ -252,6 +284,11 @@ class StandIns:
                 self.plan.edits.keep_only(choice, choice.body)
                 message = "CPU tensors now use the stand-in too, which is finite in half precision"
                 self.plan.report(codes.STAND_IN, "shim", choice, message)
+
+
+def _tail(name: str) -> str:
+    """What an absolute and a relative spelling of one module have in common."""
+    return ".".join(name.split(".")[-2:])
 
 
 def _last(name: str) -> str:

@@ -92,6 +92,7 @@ def test_diff_of_a_project_elsewhere_says_where_it_applies(tmp_path):
     [
         ([], Options("cuda", "float16")),
         (["--device=auto", "--dtype=bfloat16"], Options("auto", "bfloat16")),
+        (["--extensions"], Options(extensions=True)),
     ],
 )
 def test_options_reach_the_engine(flags, options, monkeypatch):

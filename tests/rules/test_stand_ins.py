@@ -1,0 +1,66 @@
+"""What `--extensions` assumes about the stand-ins, and about copies of dcn_v2.py."""
+
+import importlib
+import inspect
+
+import pytest
+
+from ampmigrate import engine
+from ampmigrate.analysis import legacy_kernels
+from ampmigrate.analysis.modules import Module
+from ampmigrate.options import Options
+from ampmigrate.sources import Tree
+
+COPY = """
+import _ext as _backend
+
+
+class DCN(Base):
+    def forward(self, x):
+        out = self.predict(x)
+        return _backend.dcn_v2_forward(x, self.weight, self.bias, out, out, *self.geometry)
+"""
+
+
+@pytest.mark.parametrize("name", legacy_kernels.KERNELS)
+def test_stand_in_takes_the_arguments_of_the_known_kernel(name):
+    known = legacy_kernels.KERNELS[name]
+    stand_in = importlib.import_module(f"{legacy_kernels.STAND_INS}.{known.stand_in}")
+    bound = inspect.signature(getattr(stand_in, name)).bind(*range(known.arguments))
+    assert len(bound.args) == known.arguments
+
+
+def test_stand_in_has_every_name_of_dcn_v2():
+    stand_in = importlib.import_module(f"{legacy_kernels.STAND_INS}.dcn_v2")
+    assert set(dir(stand_in)) >= legacy_kernels.DCN_V2_NAMES
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_replaced"),
+    [
+        ("", "", True),
+        ("(x)\n", "(\n x,\n)  # offsets\n", True),
+        ("    def forward", "    @amp.float_function\n    def forward", True),
+        (
+            "out = self.predict(x)",
+            'with torch.autocast("cuda", enabled=False):\n'
+            "            out = self.predict(x.to(self.predict.weight.dtype))",
+            True,
+        ),
+        ("predict(x)", "predict(x) * 2", False),
+        ("predict(x)", "predict(x.half())", False),
+        ("self.weight, self.bias", "self.bias, self.weight", False),
+    ],
+)
+def test_only_an_unchanged_copy_is_replaced(old, new, is_replaced, monkeypatch):
+    released = Tree.from_texts({"dcn_v2.py": COPY})
+    known = legacy_kernels.fingerprint(Module(released.read(released.files[0])))
+    monkeypatch.setattr(legacy_kernels, "RELEASED_DCN_V2", {known})
+    files = {"DCNv2/dcn_v2.py": COPY.replace(old, new), "net.py": "from dcn_v2 import DCN\n"}
+
+    result = engine.migrate(Tree.from_texts(files), Options(extensions=True))
+
+    texts = {change.source.path.name: change.text for change in result.changes}
+    assert "import dcn_v2_ext as _backend" in texts["dcn_v2.py"]
+    assert ("net.py" in texts) == is_replaced
+    assert any(finding.code == "AMP407" for finding in result.findings) != is_replaced
