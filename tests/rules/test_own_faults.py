@@ -4,7 +4,7 @@ import pytest
 
 from ampmigrate import engine
 from ampmigrate.options import Options
-from ampmigrate.rules import fates, native
+from ampmigrate.rules import fates, native, project
 from ampmigrate.sources import Tree
 from tests.support.projects import FIXTURES
 
@@ -43,3 +43,13 @@ def test_falls_back_to_the_shim(broken, complaint, monkeypatch):
     assert [finding.code for finding in result.findings] == ["AMP902"]
     assert complaint in result.findings[0].message
     assert result.changes[0].text == PROGRAM.replace("from apex ", "from ampmigrate.compat ")
+
+
+def test_fault_in_the_kernel_rules_is_reported_and_spares_the_setup(monkeypatch):
+    monkeypatch.delenv("AMPMIGRATE_TRACEBACK", raising=False)
+    monkeypatch.setattr(project, "give_kernels_fp32", crash)
+
+    result = engine.migrate(Tree.from_texts({"train.py": PROGRAM}), Options())
+
+    assert [setup.outcome for setup in result.setups] == ["native"]
+    assert ("AMP902", "manual") in [(each.code, each.outcome) for each in result.findings]
