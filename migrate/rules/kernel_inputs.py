@@ -58,7 +58,7 @@ def _is_cast_already(kernels: Kernels, function: KernelFunction) -> bool:
     if widened.issuperset(parameter.arg for parameter in function.inputs):
         return True
     applications = kernels.applications(function)
-    if applications and all(map(_is_wrapped, applications)):
+    if applications and not any(map(_needs_cast, applications)):
         return True
     calls = [call_of(mention) for mention in kernels.mentions(function)]
     return bool(calls) and all(call and _gives_fp32(call, function) for call in calls)
@@ -94,9 +94,11 @@ def _casts_inputs(function: ast.AST) -> bool:
     return isinstance(function, Function) and any(map(_is_cast, function.decorator_list))
 
 
-def _is_wrapped(application: ast.Attribute) -> bool:
+def _needs_cast(application: ast.Attribute) -> bool:
+    """A call from a backward pass gets the dtypes of its forward pass, with autocast off."""
     above = parent(application)
-    return isinstance(above, ast.Call) and application in above.args and _is_cast(above)
+    is_wrapped = isinstance(above, ast.Call) and application in above.args and _is_cast(above)
+    return not is_wrapped and scope_of(application).name != "backward"
 
 
 def _cast(hazards: Hazards, kernels: Kernels, function: KernelFunction, reason: str) -> str | None:
@@ -112,12 +114,8 @@ def _cast(hazards: Hazards, kernels: Kernels, function: KernelFunction, reason: 
         _decorate(hazards, function)
         is_native = not hazards.only_shim or _has_matmul(hazards, function)
     else:
-        # A call from a backward pass gets the gradient of an output that is fp32 by now.
-        every = kernels.applications(function)
-        applications = [a for a in every if scope_of(a).name != "backward" and not _is_wrapped(a)]
-        if every and not applications:
-            return None
-        if not every or not all(hazards.is_editable(module_of(a)) for a in applications):
+        applications = list(filter(_needs_cast, kernels.applications(function)))
+        if not applications or not all(hazards.is_editable(module_of(a)) for a in applications):
             return "it needs a cast before `.apply`, which is not in the files that may change"
         # `custom_fwd` sets attributes on its first argument.
         takes_tensor = bool(declared) and declared[0] in function.inputs and not forward.args.vararg

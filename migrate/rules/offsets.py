@@ -9,7 +9,7 @@ from ..analysis.bindings import reaching, source_of
 from ..analysis.flow import is_self
 from ..analysis.kernels import KernelFunction, Kernels, origins
 from ..analysis.legacy_kernels import KERNELS
-from ..analysis.modules import Scope, module_of, scope_of, text_of
+from ..analysis.modules import Scope, body_scope, module_of, scope_of, text_of
 from ..analysis.syntax import (
     Function,
     argument,
@@ -57,14 +57,16 @@ class Offsets:
 
     def predict_in_fp32(self) -> None:
         project = self.hazards.project
-        words = ["dcn_v2", *["deform_conv2d", "DeformConv2d"] * self.with_torchvision]
-        paths = [path for word in words for path in project.files_with(word)]
+        paths = list(project.files_with("dcn_v2"))
+        for word in ("deform_conv2d", "DeformConv2d") if self.with_torchvision else ():
+            paths += [p for p in project.files_with(word) if p in project.files_with("torchvision")]
         if self._given:
             names = re.compile(rb"Deform|DCN|deform_conv|dcn_v2")
             paths += [p for p in project.tree.files if names.search(project.tree.raw(p))]
         paths += [module_of(call).path for call in self._given]
         modules = filter(None, map(project.module, unique(paths)))
-        methods = (scope for module in modules for scope in module.scopes if scope.owner_class)
+        kinds = (kind for module in modules for kind in module.classes if _may_deform(kind))
+        methods = (method for kind in kinds for method in body_scope(kind).inner)
         offsets = [self._offsets(c) for method in methods for c in method.calls]
         for layer in unique(c for given in offsets if given for c in self._layers(given, set())):
             if not is_protected(layer):
@@ -153,6 +155,13 @@ class Offsets:
         hazards.report(codes.OFFSETS_IN_FP32, "native", layer, message)
 
 
+def _may_deform(kind: ast.ClassDef) -> bool:
+    """Spares following every call of every class in a large file."""
+    module = module_of(kind)
+    text = module.source.text[slice(*module.span(kind))]
+    return bool(re.search("offset|deform|dcn", text, re.I))
+
+
 def _is_plain_maths(call: ast.Call) -> bool:
     """Anything else in the layer's statement may need autocast, and keeps it."""
     owner = receiver(call, *_ELEMENTWISE)
@@ -160,10 +169,14 @@ def _is_plain_maths(call: ast.Call) -> bool:
 
 
 def _offset_parameters(function: KernelFunction) -> list[ast.arg]:
-    """Also for relatives of the known kernels, which keep the order of the tensors."""
+    """Relatives of the known kernels keep the order of the tensors, or at least their names."""
     positions = ((kernel.call, KERNELS.get(kernel.use.kernel)) for kernel in function.calls)
     given = (argument(call, known.offset) for call, known in positions if known)
-    return [parameter for each in given if each for parameter in origins(each)]
+    found = [parameter for each in given if each for parameter in origins(each)]
+    names = (f"{kernel.use.extension}.{kernel.use.kernel}" for kernel in function.calls)
+    if not found and any(re.search(r"(deform|dcn)(?!.*pool)", name, re.I) for name in names):
+        return [parameter for parameter in function.inputs if parameter.arg.startswith("offset")]
+    return found
 
 
 def _runs_in_fp32(method: Scope) -> bool:
