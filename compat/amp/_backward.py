@@ -9,6 +9,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from ..diagnose import events
 from . import _gradients
 from ._gradients import Gradients
 from ._optimizer import AmpOptimizerState
@@ -27,6 +28,7 @@ def scaled_backward(
     """Yield the scaled loss. On exit, unscale the new gradients and add the earlier ones."""
     scale = scaler.loss_scale()
     scaled_loss = loss.float() * scale
+    events.loss_scaled(loss, scaled_loss, scale)
     for stash in stashes:
         stash.prepare()
     # Gradients left scaled by `delay_unscale` stay in place and are added to.

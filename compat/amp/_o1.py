@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 import torch
 
+from .._patching import preserve
 from . import _casting, _op_rules, _reach
-from ._patching import preserve
 
 _Register = Callable[[object, str], None]
 

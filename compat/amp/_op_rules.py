@@ -15,9 +15,9 @@ import torch
 import torch.jit._builtins
 from torch import Tensor
 
+from .._patching import wrap
 from . import _casting
 from ._masters import HALF_DTYPES
-from ._patching import wrap
 
 _FLOAT_OPS = (
     *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "reciprocal", "rsqrt", "pow"),

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..diagnose import events
 from . import _casting, _gradients
 from ._amp_state import maybe_print
 from ._masters import HALF_DTYPES, MasterWeights, cast_state
@@ -101,6 +102,11 @@ def _step(stash: AmpOptimizerState, *args: Any, **kwargs: Any) -> Any:
             "optimizer.step cannot take a closure with master weights or after an overflow. "
             "Run the forward and backward passes first, then call step()."
         )
+    step = events.Step(stash.optimizer, skipped=stash.already_patched)
+    return events.run_step(step, lambda: _step_or_skip(stash, *args, **kwargs))
+
+
+def _step_or_skip(stash: AmpOptimizerState, *args: Any, **kwargs: Any) -> Any:
     result = None
     if stash.skip_notice is not None:
         maybe_print(stash.skip_notice)

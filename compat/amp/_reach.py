@@ -12,8 +12,8 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
+from .._patching import wrap
 from . import _casting
-from ._patching import wrap
 
 _Original = Callable[..., Any]
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..amp.scaler import LossScaler
+from ..diagnose import events
 from .fp16util import clip_grad_norm, master_params_to_model_params, model_grads_to_master_grads
 from .loss_scaler import any_not_finite
 
@@ -80,7 +81,9 @@ class FP16_Optimizer:
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
     ) -> None:
         """Backpropagate the scaled loss. To accumulate, update the masters only the last time."""
-        torch.autograd.backward(loss.float() * self.loss_scale, retain_graph=retain_graph)
+        scaled = loss.float() * self.loss_scale
+        events.loss_scaled(loss, scaled, self.loss_scale)
+        torch.autograd.backward(scaled, retain_graph=retain_graph)
         if update_master_grads:
             self.update_master_grads()
 
@@ -104,6 +107,10 @@ class FP16_Optimizer:
         return [[param.grad for param in group["params"]] for group in self.param_groups]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        step = events.Step(self, skipped=self.overflow and closure is None)
+        return events.run_step(step, lambda: self._step_or_skip(closure))
+
+    def _step_or_skip(self, closure: Callable[[], Any] | None) -> Any:
         result: Any
         if closure is not None:
             result = self.optimizer.step(lambda: self._evaluate(closure))

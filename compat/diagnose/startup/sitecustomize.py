@@ -1,6 +1,8 @@
-"""Redirects `import apex` in every Python that starts with this folder on PYTHONPATH.
+"""Prepares every Python that starts with this folder on PYTHONPATH.
 
-With AMPMIGRATE_EXTENSIONS=1, it redirects the legacy extensions too.
+`import apex` gives the shim, unless AMPMIGRATE_SHIM=0. With AMPMIGRATE_EXTENSIONS=1 the legacy
+extensions get their stand-ins. AMPMIGRATE_WATCHER names a module of the `diagnose` package, whose
+`start()` is called when the program has imported torch.
 """
 
 import importlib.util
@@ -24,6 +26,12 @@ def _load_by_path(stem: str) -> ModuleType:
     return sys.modules[name]
 
 
+def _start_watcher(name: str) -> None:
+    # A child process may belong to another environment.
+    if importlib.util.find_spec("ampmigrate") is not None:
+        importlib.import_module(f"ampmigrate.compat.diagnose.{name}").start()
+
+
 def _run_the_sitecustomize_that_this_one_hides() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
     this = sys.modules.pop(__name__)
@@ -33,7 +41,10 @@ def _run_the_sitecustomize_that_this_one_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    _load_by_path("redirect").redirect_apex()
+    if os.environ.get("AMPMIGRATE_SHIM") != "0":
+        _load_by_path("redirect").redirect_apex()
     if os.environ.get("AMPMIGRATE_EXTENSIONS") == "1":
         _load_by_path("extensions").redirect_extensions()
+    if watcher := os.environ.get("AMPMIGRATE_WATCHER"):
+        _load_by_path("importing").after_import("torch", lambda: _start_watcher(watcher))
     _run_the_sitecustomize_that_this_one_hides()

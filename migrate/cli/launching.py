@@ -1,0 +1,72 @@
+"""The command line and environment that start a user's program on the runtime half."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# Everything after SCRIPT belongs to the program.
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+
+def program_arguments(command: Command) -> Command:
+    """Gives a command `as_module`, `extensions`, `script` and `args`."""
+    decorators = [
+        click.option(
+            "-m", "as_module", is_flag=True, help="SCRIPT is a module, as with python -m."
+        ),
+        click.option(
+            "--extensions",
+            is_flag=True,
+            help="Replace maskrcnn-benchmark's and DCNv2's compiled modules with stand-ins.",
+        ),
+        click.argument("script"),
+        click.argument("args", nargs=-1, type=click.UNPROCESSED),
+    ]
+    for decorator in reversed(decorators):
+        command = decorator(command)
+    return command
+
+
+def launcher(script: str, as_module: bool) -> list[str]:
+    if as_module:
+        return [sys.executable, "-m", script]
+    if os.path.exists(script):
+        return [sys.executable, "--", script]
+    # Our own environment comes first, as it need not be activated.
+    folders = [os.path.dirname(sys.executable), *os.get_exec_path()]
+    if program := shutil.which(script, path=os.pathsep.join(folders)):
+        return [program]
+    raise click.UsageError(f"No file or command {script!r}. For a module, put -m before it.")
+
+
+def environment(extensions: bool, **settings: str) -> dict[str, str]:
+    """Ours, with each of `settings` as an AMPMIGRATE_ variable. `sitecustomize` lists them."""
+    search_path = filter(None, [_startup_folder(), os.environ.get("PYTHONPATH")])
+    if extensions:
+        settings["extensions"] = "1"
+    variables = {f"AMPMIGRATE_{name.upper()}": value for name, value in settings.items()}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(search_path), **variables}
+
+
+def require_torch(command: str) -> None:
+    if find_spec("torch") is None:
+        raise click.UsageError(
+            f"`{command}` runs your script with {sys.executable}, which has no torch. Install"
+            " ampmigrate in the environment that you train in."
+        )
+
+
+def _startup_folder() -> str:
+    """Holds the `sitecustomize` that redirects Apex. Found without importing the shim or torch."""
+    spec = find_spec("ampmigrate.compat")
+    assert spec is not None and spec.origin is not None
+    return os.path.join(os.path.dirname(spec.origin), "diagnose", "startup")
