@@ -1,4 +1,4 @@
-"""Tells listeners about loss scaling and optimizer steps: with `GradScaler`, the shim or neither."""
+"""Tells listeners of loss scaling and optimizer steps, with `GradScaler`, the shim or neither."""
 
 from __future__ import annotations
 

@@ -98,7 +98,7 @@ class _SumAcrossRanks(torch.autograd.Function):
 
 
 def _sum_across_ranks(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    total: Tensor = _SumAcrossRanks.apply(tensor, group)  # type: ignore[no-untyped-call]
+    total: Tensor = _SumAcrossRanks.apply(tensor, group)
     return total
 
 
@@ -129,5 +129,5 @@ def create_syncbn_process_group(group_size: int) -> dist.ProcessGroup | None:
     """Split the ranks into runs of `group_size` and return this rank's. 0 means all ranks."""
     if group_size == 0:
         return None
-    group: dist.ProcessGroup = dist.new_subgroups(group_size)[0]  # type: ignore[no-untyped-call]
+    group: dist.ProcessGroup = dist.new_subgroups(group_size)[0]
     return group
