@@ -61,8 +61,7 @@ def trains(printed):
 
 def is_operand(operand, description):
     name, dtype, shape = description.split()
-    # Only an op with a schema has argument names that a test can insist on.
-    named = name in (operand["name"], operand["variable"])
+    named = name in ("*", operand["name"], operand["variable"])
     return named and (operand["dtype"], "x".join(map(str, operand["shape"]))) == (dtype, shape)
 
 
