@@ -36,6 +36,7 @@ _LAZY = (
 
 __all__ = [
     "amp",
+    "doctor",
     "float_function",
     "fp16_utils",
     "half_function",
@@ -65,12 +66,15 @@ if TYPE_CHECKING:
         optimizers,
         parallel,
     )
+    from .diagnose.doctor import doctor
 else:
 
     def __getattr__(name: str) -> object:
         if name in _LAZY:
             return importlib.import_module(f"{__name__}.{name}")
+        if name == "doctor":
+            return importlib.import_module(f"{__name__}.diagnose.doctor").doctor
         raise unsupported.missing_attribute(__name__, name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY})
+        return sorted({*globals(), *__all__})

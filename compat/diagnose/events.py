@@ -91,6 +91,7 @@ def run_step(step: Step, body: Callable[[], Any]) -> Any:
     outermost = _begin(step, frame)
     result = body()
     outermost.skipped |= step.skipped
+    outermost.scaler = outermost.scaler or step.scaler
     _end(frame)
     return result
 

@@ -1,0 +1,184 @@
+"""Picks the odd operand of a dtype error, and says what to do about it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from .report import Operand, Origin
+
+Advice = tuple[str, str]  # the cause and the fix
+
+_HALF = ("float16", "bfloat16")
+_FLOATING = (*_HALF, "float32", "float64")
+_TORCH_NAMES = {
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Float": "float32",
+    "Double": "float64",
+    "Long": "int64",
+    "Int": "int32",
+    "Byte": "uint8",
+    "Bool": "bool",
+}
+_LACKS_A_DTYPE = re.compile(r"not implemented for|unsupported|not support", re.IGNORECASE)
+_WANTS_AN_INTEGER = re.compile(r"[Ee]xpected[^.]*\b(Long|Int|int64|int32|Bool|bool)|ind(ex|ices)")
+
+
+def explain(message: str, where: Origin, operands: list[Operand], sees_the_kernel: bool) -> Advice:
+    """Marks the odd operands as it goes."""
+    floating = [each for each in operands if each.dtype in _FLOATING]
+    halves = [each for each in floating if each.dtype in _HALF]
+    if "unsafe to autocast" in message:
+        _mark(halves or floating[:1])
+        return (
+            "Autocast refuses this loss, whose gradient can overflow in half precision.",
+            "Compute it on `.float()` arguments inside `torch.autocast(device, enabled=False)`.",
+        )
+    if "without overflow" in message and halves:
+        _mark(halves[:1])
+        return (
+            f"A constant does not fit in {halves[0].dtype}, which ends at 65504.",
+            f"Use `torch.finfo({halves[0].variable or 'x'}.dtype).min` for the mask value.",
+        )
+    if "unscale FP16" in message:
+        return (
+            "The optimizer has float16 parameters, and GradScaler needs float32 ones.",
+            "Remove the `.half()` from the model. Autocast makes the half copies that it needs.",
+        )
+    is_mixed = len({each.dtype for each in floating}) > 1
+    is_custom = not sees_the_kernel or not (where.op or "").startswith(("aten.", "torch."))
+    lacks_half = _LACKS_A_DTYPE.search(message) and not _named_dtypes(message) - set(_HALF)
+    if halves and (lacks_half or (is_custom and not _half_is_wanted(message))):
+        return _for_fp32_kernel(where, _mark(halves), is_custom)
+    if is_mixed and not _WANTS_AN_INTEGER.search(message):
+        odd = _mark(_odd_ones(floating, where))
+        others = next(each for each in floating if each.dtype != odd[0].dtype)
+        return _for_mismatch(where, odd[0], others)
+    return _for_other_dtypes(message, operands)
+
+
+def _mark(operands: list[Operand]) -> list[Operand]:
+    for operand in operands:
+        operand.odd = True
+    return operands
+
+
+def _named_dtypes(message: str) -> set[str]:
+    return {dtype for name, dtype in _TORCH_NAMES.items() if re.search(rf"\b{name}", message)}
+
+
+def _half_is_wanted(message: str) -> bool:
+    return bool(
+        re.search(r"(expect|must be|only support)\w*( \w+){0,3} (half|b?f\w*16)", message, re.I)
+    )
+
+
+def _odd_ones(floating: list[Operand], where: Origin) -> list[Operand]:
+    # An incoming gradient only has the dtype of the forward result.
+    voters = [each for each in floating if not each.name.startswith("grad")]
+    if len({each.dtype for each in voters}) < 2:
+        voters = floating
+    votes = Counter(each.dtype for each in voters)
+
+    def innocence(dtype: str) -> tuple[object, ...]:
+        having = [each for each in voters if each.dtype == dtype]
+        escaped = not where.autocast and any(map(_made_half_by_autocast, having))
+        return (
+            dtype != "float64",
+            votes[dtype] > 1 and votes[dtype] == max(votes.values()),
+            not escaped,
+            any(each.is_weight for each in having),
+            any(each.is_destination for each in having),
+            dtype in _HALF and not any(map(_made_half_by_autocast, having)),
+            dtype not in _HALF,
+        )
+
+    odd = min(votes, key=innocence)
+    return [each for each in voters if each.dtype == odd]
+
+
+def _made_half_by_autocast(operand: Operand) -> bool:
+    return operand.dtype in _HALF and operand.origin is not None and operand.origin.autocast
+
+
+def _for_fp32_kernel(where: Origin, halves: list[Operand], is_custom: bool) -> Advice:
+    names = " and ".join(each.label for each in halves[:3])
+    cause = f"`{where.op}` cannot take {halves[0].dtype} here, and autocast does not cast for it."
+    if not is_custom:
+        return cause, f"Call `.float()` on {names} first."
+    return cause, (
+        f"Call `.float()` on {names} before the kernel. In an autograd Function, decorate `forward`"
+        " with `torch.amp.custom_fwd(device_type=..., cast_inputs=torch.float32)` and `backward`"
+        " with `torch.amp.custom_bwd(device_type=...)`."
+    )
+
+
+def _for_mismatch(where: Origin, odd: Operand, other: Operand) -> Advice:
+    differs = (
+        f"{odd.label[0].upper()}{odd.label[1:]} is {odd.dtype}, but {other.label} is {other.dtype}"
+    )
+    half = odd if odd.dtype in _HALF else other
+    site = where.site
+    if odd.dtype == "float64":
+        return (
+            f"{differs}. Autocast leaves float64 alone, and NumPy makes it by default.",
+            f"Call `.float()` on {odd.label} where it is made.",
+        )
+    if site and site.node and site.forward and site.location() != site.forward.location():
+        return (
+            f"{differs}. This code runs in the backward pass, where autocast is off.",
+            "Decorate the Function's `forward` with `torch.amp.custom_fwd(device_type=...)` and its"
+            " `backward` with `torch.amp.custom_bwd(device_type=...)`, so that both are cast"
+            " alike.",
+        )
+    if site and site.node:
+        return (
+            f"{differs}. The forward op promoted them, but its derivative does not.",
+            f"Call `.float()` on the {half.dtype} argument at {site.location()}, or move that line"
+            " inside the autocast region.",
+        )
+    if destination := next((each for each in (odd, other) if each.is_destination), None):
+        source = other if destination is odd else odd
+        return (
+            f"{differs}. Autocast does not cast for an op that writes in place.",
+            f"Cast {source.label} with `.to({destination.variable or 'destination'}.dtype)`.",
+        )
+    if not where.autocast and _made_half_by_autocast(half):
+        return (
+            f"{differs}. The {half.dtype} value was made under autocast and is used outside it.",
+            f"Move this line into the autocast region, or call `.float()` on {half.label}"
+            " after it.",
+        )
+    if half.is_weight:
+        return (
+            f"{differs}. The weights were cast to half, and nothing casts this value to match.",
+            "Keep the weights in float32 and run the forward pass and the loss under"
+            f" `torch.autocast`. To keep half weights, cast with `.to(torch.{half.dtype})`.",
+        )
+    if where.autocast:
+        return (
+            f"{differs}. Autocast has no rule for this op.",
+            f"Call `.float()` on {half.label}.",
+        )
+    return (
+        f"{differs}, and autocast is off here.",
+        f"Run this line under `torch.autocast`, or cast {odd.label} with"
+        f" `.to(torch.{other.dtype})`.",
+    )
+
+
+def _for_other_dtypes(message: str, operands: list[Operand]) -> Advice:
+    """An index that is not an integer, an integer in a product, and the like."""
+    _, found, rest = re.sub(r"\b(got|for)\b", "found", message).rpartition("found")
+    blamed = _named_dtypes(rest if found else message) | set(
+        re.findall(r"b?float\d+|u?int\d+", rest)
+    )
+    suspects = [each for each in operands if each.dtype in blamed and not each.is_weight]
+    if not suspects:
+        return "The op does not take these dtypes.", "Cast its arguments as the message asks."
+    odd = _mark(suspects[-1:])[0]
+    return (
+        f"The op does not take {odd.dtype} for {odd.label}.",
+        f"Cast {odd.label} to the dtype that the message asks for.",
+    )

@@ -1,0 +1,113 @@
+"""Turns an exception about dtypes into a finding, at the deepest level that saw it."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import get_testing_overrides, resolve_name
+
+from . import dtype_advice, operands, tracebacks
+from .calls import Call, tensors_in
+from .report import Finding, Operand, Origin
+from .sites import Sites, live_frames
+from .tracer import autocast_applies, autocast_devices
+
+_ABOUT_DTYPES = re.compile(
+    r"dtype|scalar ?type|same type|unsafe to autocast|fp(16|32)|float(16|32|64)"
+    r"|(?-i:\b(Half|BFloat16|Float|Double)(Tensor)?\b)|half.precision|\bfloat tensor|\bhalf tensor"
+    r"|must be (a )?(float|half)|(support|got|found|for) (half|float)\b",
+    re.IGNORECASE,
+)
+_NOT_ABOUT_DTYPES = re.compile(
+    r"is at version \d+|unexpected keyword|invalid combination|no attribute"
+)
+_NOTE = "_ampmigrate_finding"
+_BACKWARD_PASSES = ("backward", "grad")
+
+
+class DtypeErrors:
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        # An error that no optimizer step has followed. A library may only have been probing.
+        self.last: Finding | None = None
+        self.last_was_training = False
+
+    def op_failed(self, call: Call, error: Exception) -> None:
+        if _is_new_dtype_error(error):
+            found = operands.describe(call.arguments, live_frames(), call.op.written)
+            self._keep(error, call.origin, found, call.arguments)
+
+    def function_failed(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
+    ) -> None:
+        """Composite ops, and autocast itself, check dtypes before any op is dispatched."""
+        if not _is_new_dtype_error(error) or getattr(function, "__name__", "") in _BACKWARD_PASSES:
+            return
+        arguments = {**dict(zip(_parameter_names(function), args, strict=False)), **kwargs}
+        autocast = autocast_applies(autocast_devices(), list(tensors_in(args)))
+        name = resolve_name(function) or getattr(function, "__qualname__", str(function))
+        where = Origin(name, self._sites.here(), autocast)
+        self._keep(error, where, operands.describe(arguments, live_frames()), arguments)
+
+    def behind(self, error: BaseException) -> Finding | None:
+        """The finding for an exception that ended the run, or for one that led to it."""
+        chain = list(_chain(error))
+        for each in chain:
+            if isinstance(finding := getattr(each, _NOTE, None), Finding):
+                return finding
+        for each in reversed(chain):
+            evidence = f"{each} {tracebacks.failed_check(each)}"
+            if isinstance(each, Exception) and _is_about_dtypes(evidence):
+                where, found = tracebacks.failed_call(each, self._sites)
+                if found:
+                    return _finding(each, where, found, sees_the_kernel=False)
+        return None
+
+    def _keep(
+        self, error: Exception, where: Origin, found: list[Operand], arguments: Mapping[str, Any]
+    ) -> None:
+        self.last = _finding(error, where, found, sees_the_kernel=True)
+        tensors = tensors_in(list(arguments.values()))
+        self.last_was_training = any(tensor.requires_grad for tensor in tensors)
+        setattr(error, _NOTE, self.last)
+
+
+def summary(error: BaseException) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")
+
+
+def _finding(
+    error: Exception, where: Origin, found: list[Operand], sees_the_kernel: bool
+) -> Finding:
+    cause, fix = dtype_advice.explain(str(error), where, found, sees_the_kernel)
+    return Finding("dtype-error", summary(error), where, fix, cause, found)
+
+
+def _is_about_dtypes(text: str) -> bool:
+    return bool(_ABOUT_DTYPES.search(text)) and not _NOT_ABOUT_DTYPES.search(text)
+
+
+def _is_new_dtype_error(error: Exception) -> bool:
+    return not hasattr(error, _NOTE) and _is_about_dtypes(str(error))
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _parameter_names(function: Any) -> list[str]:
+    """Builtins have no signature, but torch keeps a stand-in that has one for each."""
+    stand_in = function if inspect.isfunction(function) else get_testing_overrides().get(function)
+    names = inspect.getfullargspec(stand_in).args if stand_in else []
+    if isinstance(function, torch._ops.OpOverloadPacket) and hasattr(function, "default"):
+        names = [argument.name for argument in function.default._schema.arguments]
+    return [*names, *(f"argument {position + 1}" for position in range(len(names), 64))]

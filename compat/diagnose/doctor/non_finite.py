@@ -1,0 +1,117 @@
+"""Follows each inf and NaN from the op that made it.
+
+Many are harmless: a mask that softmax absorbs, or an overflow for which the scaler skips a step.
+So a value only carries its first cause along, and that becomes a finding when it reaches the loss,
+the weights or the user's eyes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from . import causes, operands
+from .calls import Call, tensors_in
+from .causes import Cause
+from .report import Finding
+from .sites import live_frames
+from .values import HALF, dtype_name, is_finite, untraced, value_of
+
+_UNINITIALISED = {
+    "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided",
+    "resize", "resize_as",
+}  # fmt: skip
+_CONSTANT = {"zeros", "zeros_like", "new_zeros", "zero", "ones", "ones_like", "new_ones"}
+
+
+@dataclass(frozen=True)
+class Taint:
+    finding: Finding
+    cause: Cause
+    order: int
+    in_backward: bool
+    under_loss_scale: bool
+    concerns_training: bool  # half precision or gradients, and not a metric of an empty set
+
+
+class NonFinite:
+    def __init__(self, report: Callable[[Finding], None], is_scaled: Callable[[], bool]) -> None:
+        self._report = report
+        self._backward_is_scaled = is_scaled
+        self._order = itertools.count()
+        self._reported = False
+
+    def op_ran(self, call: Call) -> None:
+        if call.op.family in _UNINITIALISED or call.op.name.startswith(
+            "c10d"
+        ):  # The latter are async.
+            return
+        for tensor, value in call.made or call.written:
+            if call.op.family not in _CONSTANT and not is_finite(tensor):
+                value.taint = self._taint_for(call, tensor)
+            elif value.taint and tensor.nbytes >= tensor.untyped_storage().nbytes():
+                value.taint = None
+
+    def reached(self, tensors: Iterable[Tensor], place: str) -> None:
+        """`tensors` are losses or weights, which must be finite."""
+        if taint := first_taint(tensors):
+            self.report(taint, f"It reached {place}.")
+
+    def reached_the_loss(self, loss: Tensor) -> None:
+        # torch's recipe for a gradient penalty lets a scaled overflow into the loss, and skips.
+        if (taint := first_taint([loss])) and not taint.under_loss_scale:
+            self.report(taint, "It reached the loss.")
+
+    def was_looked_at(self, tensor: Tensor) -> None:
+        taint = first_taint([tensor])
+        if taint and taint.concerns_training and not (taint.in_backward or taint.cause.is_mask):
+            self.report(taint, "It reached a result that the script reads.")
+
+    def report(self, taint: Taint, consequence: str) -> None:
+        if not self._reported:
+            self._reported = True
+            self._report(
+                replace(taint.finding, message=f"{taint.finding.message} {consequence}".strip())
+            )
+
+    def _taint_for(self, call: Call, result: Tensor) -> Taint:
+        arguments = call.arguments_for(result)
+        inputs = [
+            tensor
+            for name, given in arguments.items()
+            if name not in call.op.overwritten
+            for tensor in tensors_in(given)
+        ]
+        inherited = first_taint(inputs)
+        # A mask of -inf is meant. The op that makes NaN of it is the one at fault.
+        if inherited and not (inherited.cause.is_intended and result.isnan().any()):
+            return inherited
+        cause = causes.explain(call, arguments, inputs, result, after_mask=inherited is not None)
+        kind = "NaN" if result.isnan().any() else "inf"
+        message = f"`{call.op.name}` gave the first {kind}, in {dtype_name(result.dtype)}."
+        # Masks are made in every step, and the search for names is slow.
+        found = operands.describe(arguments, [] if cause.is_mask else live_frames())
+        for operand, tensor in zip(found, tensors_in(list(arguments.values())), strict=False):
+            operand.odd = tensor is cause.culprit
+        taint = Taint(
+            Finding("non-finite", message, call.origin, cause.fix, cause.text, found),
+            replace(cause, culprit=None),
+            next(self._order),
+            in_backward=call.node is not None,
+            under_loss_scale=self._backward_is_scaled(),
+            concerns_training=result.dtype in HALF or any(t.requires_grad for t in inputs),
+        )
+        if cause.is_always_a_fault:
+            self.report(taint, "")
+        return taint
+
+
+def first_taint(tensors: Iterable[Tensor]) -> Taint | None:
+    """The earliest cause among them, a deliberate mask last."""
+    with untraced():
+        # The taint is the storage's, and this view may be of another part.
+        taints = [t for each in tensors if (t := value_of(each).taint) and not is_finite(each)]
+    return min(taints, key=lambda t: (t.cause.is_intended, t.cause.is_mask, t.order), default=None)

@@ -1,0 +1,191 @@
+"""Uses of a loss scaler that run, and train wrongly."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._patching import wrap
+from ..events import Step
+from .calls import Call
+from .report import Finding, Kind, Origin
+from .scaling import LossScaling, factor_of, scaling_of
+from .sites import Site, Sites, live_frames
+from .values import Scaling
+
+_CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
+_NORMS = {"linalg_vector_norm", "norm", "pow", "dot"}
+_FINITENESS_CHECKS = {"isfinite", "isnan", "isinf"}
+_NEW_SCALERS = 3
+
+
+def gradients_of(optimizer: Any) -> list[Tensor]:
+    return [param.grad for param in Step(optimizer).params() if param.grad is not None]
+
+
+class ScalerMisuse:
+    def __init__(
+        self, report: Callable[[Finding], None], sites: Sites, scaling: LossScaling
+    ) -> None:
+        self._report = report
+        self._sites = sites
+        self._scaling = scaling
+        self._scale_was_read = False
+        self._norm_was_taken = False
+        self._unchecked: set[int] = set()  # optimizers that were unscaled, and not looked at since
+        self._bypass: str | None = None
+        self._step_awaiting_update: Site | None = None
+        self._was_updated = False
+        self._last_scaler: Callable[[], Any] = lambda: None
+        self._new_scalers = 0
+
+    def install(self, undo: ExitStack) -> None:
+        def get_scale(original: Callable[[Any], float], scaler: Any) -> float:
+            self._scale_was_read = True
+            return original(scaler)
+
+        wrap(undo, torch.amp.GradScaler, "get_scale", get_scale)
+
+    def forget(self) -> None:
+        self._step_awaiting_update = None
+
+    def function_called(self, name: str) -> None:
+        if name in _FINITENESS_CHECKS:
+            self._unchecked.clear()
+
+    def op_ran(self, call: Call) -> None:
+        """Call this before the op changes what is known to be scaled."""
+        if self._scaling.backward:
+            self._norm_was_taken = False
+        elif self._scaling.scale != 1 and any(
+            Scaling.SCALED in value.scaling for _, value in call.written or call.read
+        ):
+            self._norm_was_taken |= call.op.family in _NORMS
+            if call.written and self._clips_wrongly(call):
+                self._found(
+                    "clip-while-scaled",
+                    f"Gradients are clipped while they are still {self._scaling.scale:g} times"
+                    " their true size, so the threshold is that much too small.",
+                    "Call `scaler.unscale_(optimizer)` before clipping. With Apex, clip"
+                    " `amp.master_params(optimizer)` after the `scale_loss` block.",
+                    call.origin,
+                )
+
+    def _clips_wrongly(self, call: Call) -> bool:
+        family = call.op.family
+        if family not in _CLAMPS and not (family in ("mul", "div") and self._norm_was_taken):
+            return False
+        threshold = _threshold_of_torchs_clipping()
+        if threshold is None and family in _CLAMPS:
+            threshold = max(map(abs, call.scalars()), default=None)
+        if threshold is not None:  # It may have been multiplied by the scale, which is right.
+            is_large = threshold >= 1e-3 * self._scaling.scale
+            return not (is_large and (self._scale_was_read or threshold >= 1000))
+        factor = factor_of(call)
+        is_average = factor is not None and math.isclose(
+            1 / factor, round(1 / factor), abs_tol=1e-4
+        )
+        return not (self._scale_was_read or is_average or self._scaling.unscales(factor))
+
+    def before_unscale(self, scaler: Any, optimizer: Any) -> None:
+        self._unchecked.add(id(optimizer))
+        self._check_gradients(scaler, optimizer)
+
+    def before_step(self, step: Step) -> None:
+        self._bypass = None
+        if step.scaler is not None:
+            self._check_gradients(step.scaler, step.optimizer)
+        elif self._scaling.scale != 1 and Scaling.SCALED in scaling_of(
+            gradients_of(step.optimizer)
+        ):
+            self._bypass = f"with gradients {self._scaling.scale:g} times their true size"
+        elif id(step.optimizer) in self._unchecked:
+            self._bypass = "after `unscale_`, but is not skipped when the gradients have overflowed"
+
+    def after_step(self, step: Step) -> None:
+        self._unchecked.discard(id(step.optimizer))
+        if step.scaler is not None:
+            self._step_awaiting_update = self._sites.here()
+            self._check_for_a_new_scaler(step.scaler)
+        elif self._bypass and not step.skipped:
+            self._found(
+                "step-bypasses-scaler",
+                f"`{type(step.optimizer).__name__}.step` runs {self._bypass}.",
+                "Call `scaler.step(optimizer)` and then `scaler.update()`. With Apex, pass this"
+                " optimizer to `amp.initialize` and `amp.scale_loss`.",
+            )
+
+    def scale_updated(self) -> None:
+        self._was_updated = True
+        self._scale_was_read = False
+        self._unchecked.clear()
+
+    def finish(self) -> None:
+        if self._step_awaiting_update and not self._was_updated:
+            self._missing_update()
+
+    def _check_gradients(self, scaler: Any, optimizer: Any) -> None:
+        """The scaler is about to divide these gradients by its scale."""
+        state = scaler._per_optimizer_states.get(id(optimizer))
+        stage = state["stage"].name if state else "READY"
+        if stage == "STEPPED":
+            self._missing_update()
+        scale = scaler._init_scale if scaler._scale is None else self._scaling.scale
+        if stage == "READY" and scale != 1 and Scaling.TRUE in scaling_of(gradients_of(optimizer)):
+            site = self._scaling.last_backward.get(Scaling.TRUE) or self._sites.here()
+            self._found(
+                "unscaled-backward",
+                f"The scaler divides by {scale:g} gradients that were not scaled, so they vanish.",
+                "Call `scaler.scale(loss).backward()` for every loss that reaches this optimizer,"
+                " unscale each parameter once, and zero the gradients between steps.",
+                Origin(None, site),
+            )
+        if (
+            stage == "UNSCALED"
+            and scale != 1
+            and Scaling.SCALED in scaling_of(gradients_of(optimizer))
+        ):
+            self._found(
+                "unscaled-backward",
+                f"A backward pass after `unscale_` added gradients {scale:g} times their true"
+                " size.",
+                "Call `scaler.unscale_(optimizer)` once, after the step's last backward pass.",
+                Origin(None, self._scaling.last_backward.get(Scaling.SCALED)),
+            )
+
+    def _missing_update(self) -> None:
+        self._found(
+            "missing-update",
+            "No `scaler.update()` follows this `scaler.step`, so the scale never adapts.",
+            "Call `scaler.update()` once in each iteration, after its last `scaler.step`.",
+            Origin(None, self._step_awaiting_update),
+        )
+
+    def _check_for_a_new_scaler(self, scaler: Any) -> None:
+        # Scalers that take turns are all still alive.
+        self._new_scalers = self._new_scalers + 1 if self._last_scaler() is None else 0
+        self._last_scaler = weakref.ref(scaler)
+        if self._new_scalers == _NEW_SCALERS:
+            self._found(
+                "missing-update",
+                "Each step has a new GradScaler, so the scale never adapts to an overflow.",
+                "Create the scaler once, before the training loop.",
+            )
+
+    def _found(self, kind: Kind, message: str, fix: str, where: Origin | None = None) -> None:
+        self._report(Finding(kind, message, where or Origin(None, self._sites.here()), fix))
+
+
+def _threshold_of_torchs_clipping() -> float | None:
+    for frame, _ in live_frames():
+        if frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad":
+            for name in ("max_norm", "clip_value"):
+                if name in frame.f_locals:
+                    return float(frame.f_locals[name])
+    return None

@@ -1,0 +1,151 @@
+"""One watched run: hands what happens to each check, and collects their findings."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .. import events
+from .calls import Call
+from .casting import Casting
+from .dtype_errors import DtypeErrors, summary
+from .non_finite import NonFinite
+from .overflows import Overflows
+from .report import Finding, Report
+from .scaler_misuse import ScalerMisuse, gradients_of
+from .scaling import LossScaling
+from .tracer import Tracer
+from .values import Scaling, untraced
+
+_READS = {"item", "tolist", "numpy", "__array__", "__float__", "__format__", "__repr__"}
+_TESTS = {"isnan", "isinf", "isfinite"}
+_MOST_OF_A_KIND = 3
+
+
+class Session(events.Listener):
+    active: ClassVar[Session | None] = None
+
+    def __init__(self) -> None:
+        self.report = Report()
+        self.on_finding: Callable[[], None] = lambda: None
+        self.tracer = Tracer(self)
+        sites = self.tracer.sites
+        self.dtype_errors = DtypeErrors(sites)
+        self.overflows = Overflows(self._add, sites)
+        self._non_finite = NonFinite(self._add, lambda: self._scaling.backward is Scaling.SCALED)
+        self._scaling: LossScaling = LossScaling(sites, self._non_finite.reached_the_loss)
+        self._misuse = ScalerMisuse(self._add, sites, self._scaling)
+        self._casting = Casting(self._add, self.tracer)
+        self._steps: Counter[int] = Counter()
+
+    def watch(self, undo: ExitStack) -> None:
+        Session.active = self
+        undo.callback(setattr, Session, "active", None)
+        undo.enter_context(events.listening(self))
+        for part in (self._scaling, self._misuse, self._casting, self.tracer):
+            part.install(undo)
+
+    def reset(self) -> None:
+        """A forked process reports on its own work only."""
+        self.report = Report()
+        self.tracer.saw_an_op = False
+        self.dtype_errors.last = None
+        self._steps.clear()
+        self._misuse.forget()
+        self._casting.forget()
+
+    def steps_of(self, optimizer: object) -> int:
+        return self._steps[id(optimizer)]
+
+    def finish(self, error: BaseException | None, stopped: bool = False) -> None:
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        self.report.dtypes = self._casting.dtypes()
+        errors = self.dtype_errors
+        with untraced():
+            if isinstance(error, Exception | SystemExit):
+                self.report.error = summary(error)
+                if finding := errors.behind(error):
+                    self._add(finding)
+                return
+        if errors.last and errors.last_was_training and not self.report.steps:
+            self._add(errors.last)  # The script swallowed it, and so never got to train.
+        if error is None and not stopped:
+            self._misuse.finish()
+        self._casting.finish()
+
+    def _add(self, finding: Finding) -> None:
+        alike = [each for each in self.report.findings if each.kind == finding.kind]
+        place = finding.where.site and finding.where.site.location()
+        if len(alike) >= _MOST_OF_A_KIND or any(
+            (each.where.site and each.where.site.location()) == place for each in alike
+        ):
+            return
+        if finding.kind in ("non-finite", "scale-collapse") and self.report.is_ruined():
+            return
+        finding.step = self.report.steps + 1
+        self.report.findings.append(finding)
+        self.on_finding()
+
+    def op_ran(self, call: Call) -> None:
+        self._misuse.op_ran(call)
+        self._non_finite.op_ran(call)
+        self._scaling.op_ran(call)
+        self._casting.op_ran(call)
+
+    def op_failed(self, call: Call, error: Exception) -> None:
+        self.dtype_errors.op_failed(call, error)
+        self._note_a_caught_error()
+
+    def function_called(self, name: str, args: tuple[Any, ...]) -> None:
+        self._misuse.function_called(name)
+        if not (args and isinstance(args[0], Tensor)):
+            return
+        # A test of a whole tensor is how code masks missing values out.
+        if name in _READS or (name in _TESTS and args[0].numel() == 1):
+            self._non_finite.was_looked_at(args[0])
+
+    def function_failed(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
+    ) -> None:
+        with torch._C._DisableTorchDispatch():
+            self.dtype_errors.function_failed(function, args, kwargs, error)
+        self._note_a_caught_error()
+
+    def _note_a_caught_error(self) -> None:
+        if self.dtype_errors.last:
+            self.dtype_errors.last.step = self.report.steps + 1
+
+    def loss_scaled(self, loss: Tensor, scaled: Tensor, scale: float, scaler: Any) -> None:
+        self._non_finite.reached_the_loss(loss)
+        self._scaling.loss_scaled(scaled, scale)
+        self.overflows.loss_scaled(scale)
+        self._casting.loss_scaled(scaler)
+
+    def before_unscale(self, scaler: Any, optimizer: Any) -> None:
+        with untraced():
+            self._misuse.before_unscale(scaler, optimizer)
+
+    def before_step(self, step: events.Step) -> None:
+        with untraced():
+            self._misuse.before_step(step)
+            self.overflows.before_step(gradients_of(step.optimizer))
+
+    def after_step(self, step: events.Step) -> None:
+        with untraced():
+            self._misuse.after_step(step)
+            self.overflows.after_step(step)
+            self._non_finite.reached(step.params(), "the weights")
+        self.dtype_errors.last = None
+        self._steps[id(step.optimizer)] += 1
+        self.report.steps = max(self._steps.values())
+        self.report.skipped_steps += step.skipped
+        self.report.dtypes = self._casting.dtypes()
+
+    def scale_updated(self, scaler: Any) -> None:
+        self._misuse.scale_updated()

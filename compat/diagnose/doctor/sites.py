@@ -1,0 +1,185 @@
+"""Finds the user's line, module and autograd node for an op. This runs for every op."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+Frames = Iterable[tuple[FrameType, int]]  # Innermost first, each with its line.
+
+_PLUMBING = (os.path.dirname(torch.__file__) + os.sep, str(Path(__file__).parents[2]) + os.sep)
+_NODES_REMEMBERED = 1 << 17
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+    module: str | None = None
+    library: Site | None = None  # the line of an installed package that the user's line led to
+    node: str | None = None  # in a backward pass
+    forward: Site | None = None  # what made that node
+
+    def location(self) -> str | None:
+        if not self.file:
+            return None
+        path = Path(self.file).absolute()
+        start = os.environ.get("AMPMIGRATE_FOLDER") or os.getcwd()
+        return f"{path.relative_to(start) if path.is_relative_to(start) else path}:{self.line}"
+
+
+class Owner(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    PLUMBING = auto()  # torch, the standard library and ourselves
+    ENGINE = auto()  # where a backward pass begins
+    APPLY = auto()  # where a custom Function begins
+
+
+class _Code(NamedTuple):
+    owner: Owner
+    is_module_method: bool
+    code: CodeType  # Keeps its id from being reused.
+
+
+_codes: dict[int, _Code] = {}
+
+
+def owner_of(frame: FrameType) -> Owner:
+    return (_codes.get(id(frame.f_code)) or _classify(frame)).owner
+
+
+def _classify(frame: FrameType) -> _Code:
+    code = frame.f_code
+    file = code.co_filename
+    if file.startswith(_PLUMBING):
+        special = {"_engine_run_backward": Owner.ENGINE, "apply": Owner.APPLY}
+        owner = special.get(code.co_name, Owner.PLUMBING) if "autograd" in file else Owner.PLUMBING
+    elif "site-packages" in file or "dist-packages" in file:
+        owner = Owner.LIBRARY
+    elif file.startswith((sysconfig.get_path("stdlib"), "<frozen")):
+        owner = Owner.PLUMBING
+    else:
+        owner = Owner.USER
+    is_module_method = (
+        code.co_varnames[:1] == ("self",)
+        and code.co_name != "__init__"
+        and (owner is not Owner.PLUMBING or code.co_name == "forward")
+        and isinstance(frame.f_locals.get("self"), nn.Module)
+    )
+    _codes[id(code)] = result = _Code(owner, is_module_method, code)
+    return result
+
+
+def live_frames() -> Iterator[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+class Sites:
+    def __init__(self) -> None:
+        self._interned: dict[Site, Site] = {}
+        self._paths: dict[int, tuple[str, weakref.ref[nn.Module]]] = {}
+        # Autograd numbers its nodes, so a ring of fixed size tells which line made each. Anomaly
+        # mode would format a traceback for every one.
+        self._numbers = array("q", [-1]) * _NODES_REMEMBERED
+        self._makers: list[Site | None] = [None] * _NODES_REMEMBERED
+        self._next_number: int = torch._C._autograd._get_sequence_nr()
+        self._previous: Site | None = None
+
+    def of_op(self, node: Any) -> Site:
+        """For the op being dispatched, whose own node autograd has just numbered."""
+        site, in_function = self._walk(live_frames(), node)
+        number = torch._C._autograd._get_sequence_nr()
+        if number != self._next_number:
+            maker = self._walk(_outside_functions(), node)[0] if in_function else site
+            # Nodes in between were made after the previous op, as for a write to a view.
+            for each in range(max(self._next_number, number - 8), number):
+                self._numbers[each % _NODES_REMEMBERED] = each
+                self._makers[each % _NODES_REMEMBERED] = (
+                    maker if each == number - 1 else self._previous
+                )
+            self._next_number = number
+        self._previous = site
+        return site
+
+    def here(self) -> Site:
+        return self._walk(live_frames(), torch._C._current_autograd_node())[0]
+
+    def of_frames(self, frames: Frames, node: Any) -> Site:
+        return self._walk(frames, node)[0]
+
+    def _walk(self, frames: Frames, node: Any) -> tuple[Site, bool]:
+        forward = None if node is None else self._maker_of(node)
+        user = library = None
+        modules = []
+        in_function = False
+        for frame, line in frames:
+            owner, is_module_method, code = _codes.get(id(frame.f_code)) or _classify(frame)
+            if is_module_method:
+                modules.append(frame)
+            if owner is Owner.PLUMBING:
+                continue
+            if owner is Owner.ENGINE and forward is not None:
+                break  # The line that called backward() says less than the forward line.
+            if owner is Owner.APPLY:
+                in_function = True
+            elif owner is Owner.USER and user is None:
+                user = Site(code.co_filename, line)
+            elif owner is Owner.LIBRARY and user is None and library is None:
+                library = Site(code.co_filename, line)
+        shown = user or forward or library or Site("", 0)
+        site = Site(
+            shown.file,
+            shown.line,
+            self._path(modules) or (forward and forward.module),
+            None if shown is library else library or shown.library,
+            None if node is None else node.name(),
+            forward,
+        )
+        return self._interned.setdefault(site, site), in_function
+
+    def _maker_of(self, node: Any) -> Site | None:
+        number = node._sequence_nr()
+        slot = number % _NODES_REMEMBERED
+        maker = self._makers[slot] if self._numbers[slot] == number else None
+        # A node of a second derivative was made by a backward formula, which has a forward line.
+        return maker and (maker.forward or maker)
+
+    def _path(self, frames: list[FrameType]) -> str | None:
+        if not frames:
+            return None
+        root = frames[-1].f_locals.get("self")
+        if isinstance(root, nn.Module) and id(root) not in self._paths:
+            self._name_modules(root)
+        for frame in frames:  # A module made on the spot has no path, but the one around it has.
+            if known := self._paths.get(id(frame.f_locals.get("self"))):
+                return known[0]
+        return None
+
+    def _name_modules(self, root: nn.Module) -> None:
+        for path, module in root.named_modules(prefix=type(root).__name__):
+
+            def forget(_: object, key: int = id(module)) -> None:
+                self._paths.pop(key, None)
+
+            self._paths[id(module)] = path, weakref.ref(module, forget)
+
+
+def _outside_functions() -> Frames:
+    """The stack from the innermost `Function.apply` outwards."""
+    frames = list(live_frames())
+    first = next(i for i, (frame, _) in enumerate(frames) if owner_of(frame) is Owner.APPLY)
+    return frames[first:]
