@@ -162,6 +162,8 @@ def main():
         print(f"{name}, {args.dtype} on {args.device}, torch {torch.__version__}", flush=True)
         run = FineTune(name, args)
         run.step()
+        with doctor():  # Its first use imports modules, which is no part of a step.
+            run.step()
         reports = compare_times(run, args.rounds, args.block)
         reports.append(follow_memory(run, args.memory_steps))
         found = {each["status"] for each in reports}
