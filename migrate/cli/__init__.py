@@ -6,10 +6,12 @@ from .doctor import doctor
 from .explain import explain
 from .rewrite import rewrite
 from .run import run
+from .verify import verify
 
 
 @click.group(
-    commands=[rewrite, run, doctor, explain], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[rewrite, run, doctor, verify, explain],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="ampmigrate", prog_name="ampmigrate")
 def main() -> None:

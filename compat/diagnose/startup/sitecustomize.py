@@ -2,7 +2,8 @@
 
 `import apex` gives the shim, unless AMPMIGRATE_SHIM=0. With AMPMIGRATE_EXTENSIONS=1 the legacy
 extensions get their stand-ins. AMPMIGRATE_WATCHER names a module of the `diagnose` package, whose
-`start()` is called when the program has imported torch.
+`start()` is called when the program has imported torch. AMPMIGRATE_VERIFY holds the settings of a
+run of `verify`.
 """
 
 import importlib.util
@@ -21,7 +22,8 @@ def _load(spec: "ModuleSpec | None") -> None:
 
 
 def _load_by_path(stem: str) -> ModuleType:
-    name, path = f"_ampmigrate_{stem}", os.path.join(os.path.dirname(_FOLDER), f"{stem}.py")
+    name, path = f"_ampmigrate_{stem}", os.path.join(os.path.dirname(_FOLDER), stem)
+    path = os.path.join(path, "__init__.py") if os.path.isdir(path) else f"{path}.py"
     _load(importlib.util.spec_from_file_location(name, path))
     return sys.modules[name]
 
@@ -47,4 +49,6 @@ if __name__ == "sitecustomize":
         _load_by_path("extensions").redirect_extensions()
     if watcher := os.environ.get("AMPMIGRATE_WATCHER"):
         _load_by_path("importing").after_import("torch", lambda: _start_watcher(watcher))
+    if os.environ.get("AMPMIGRATE_VERIFY"):
+        _load_by_path("isolation").start(_load_by_path("importing").after_import)
     _run_the_sitecustomize_that_this_one_hides()

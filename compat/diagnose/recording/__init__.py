@@ -1,0 +1,44 @@
+"""The watcher of `verify`: writes down what each optimizer step did."""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ..._patching import wrap
+from .. import events
+from ..exiting import on_exit
+from ..isolation import journal
+from . import real_apex, variations
+from .operations import Operations
+from .steps import Recorder
+
+_forever = ExitStack()
+
+
+def start() -> None:
+    settings = journal.settings()
+    journal.write("process", pid=os.getpid(), group=os.getpgid(0))
+    torch.backends.cudnn.deterministic = True
+    operations = Operations(variations.jitter(settings["jitter"], settings["variation"]))
+    recorder = Recorder(operations, settings["steps"])
+    _forever.enter_context(operations)
+    _forever.enter_context(events.listening(recorder))
+    recorder.attach(_forever)
+    on_exit(recorder.finish)
+    real_apex.report_events()
+    if settings["jitter"]:
+        variations.keep_master_weights(_forever)
+    if settings["max_scale"]:
+        variations.limit_loss_scale(_forever, settings["max_scale"])
+    wrap(_forever, torch.serialization, "_open_zipfile_writer", _announce_write)
+
+
+def _announce_write(original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.save` opens its file in C++, where the sandbox does not hear of it."""
+    sys.audit("open", file, "w", os.O_WRONLY | os.O_TRUNC)
+    return original(file, *args, **kwargs)

@@ -1,0 +1,177 @@
+"""Measures each optimizer step: the losses before it, its gradients and its weight change."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..._patching import wrap
+from .. import events
+from ..exiting import stop_now
+from ..isolation import journal
+from .operations import HALF_DTYPES, Operations, graph_nodes
+from .sketch import sketch
+
+_SCALE = "ampmigrate.scale"
+# How far below the tensor that `backward` is called on its scaling may lie.
+_NODES_SEARCHED = 16
+_HYPERPARAMETERS = ("lr", "weight_decay", "momentum", "betas", "eps")
+_WAIT_FOR_RANKS_SECONDS = 60
+
+
+class Recorder(events.Listener):
+    def __init__(self, operations: Operations, steps: int) -> None:
+        self._operations = operations
+        self._limit = steps
+        self._count = 0
+        self._optimizers: list[Any] = []
+        self._backwards: list[dict[str, float | None]] = []
+        self._in_backward = False
+        self._weights: list[float] = []
+        self._gradients: tuple[list[float], list[float]] | None = None
+        self._has_gradients = False
+        self._hyperparameters: list[dict[str, list[float]]] = []
+
+    def attach(self, undo: ExitStack) -> None:
+        wrap(undo, torch.autograd, "backward", self._backward)
+        undo.enter_context(register_optimizer_step_pre_hook(self._before_inner_step))
+
+    def loss_scaled(self, loss: Tensor, scaled: Tensor, scale: float, scaler: Any) -> None:
+        if scaled.grad_fn is not None:
+            scaled.grad_fn.metadata[_SCALE] = scale  # type: ignore[index]
+
+    def before_step(self, step: events.Step) -> None:
+        with self._unobserved():
+            params = step.params()
+            self._weights = sketch(params)[0]
+            self._has_gradients = any(param.grad is not None for param in params)
+            self._hyperparameters = list(map(_hyperparameters, step.optimizer.param_groups))
+        self._gradients = None
+
+    def after_step(self, step: events.Step) -> None:
+        with self._unobserved():
+            params = step.params()
+            weights = sketch(params)[0]
+            change = [new - old for new, old in zip(weights, self._weights, strict=True)]
+            # GradScaler refuses a step without gradients, so a migration may leave one out.
+            if not (self._has_gradients or step.skipped or any(change)):
+                return
+            gradient, norms = self._gradients or sketch([param.grad for param in params])
+            if not any(each is step.optimizer for each in self._optimizers):
+                self._optimizers.append(step.optimizer)
+            journal.write(
+                "step",
+                optimizer=[each is step.optimizer for each in self._optimizers].index(True),
+                optimizer_type=type(step.optimizer).__name__,
+                shapes=[list(param.shape) for param in params],
+                device=params[0].device.type,
+                half_weights=any(param.dtype in HALF_DTYPES for param in params),
+                hyperparameters=self._hyperparameters,
+                through_scaler=step.scaler is not None,
+                skipped=step.skipped,
+                losses=[each["loss"] for each in self._backwards],
+                scales=[each["scale"] for each in self._backwards],
+                weights=self._weights,
+                gradient=gradient,
+                gradient_norms=norms,
+                change=change,
+                operations=self._operations.take(),
+                where=journal.project_line(),
+            )
+        self._backwards = []
+        self._count += 1
+        rank, world_size = _place_among_ranks()
+        if self._count == 1:
+            name = journal.process_name() if rank is None else f"rank {rank}"
+            redirected = getattr(sys.modules.get("apex"), "__name__", "apex") != "apex"
+            journal.write("trainer", name=name, world_size=world_size, redirected=redirected)
+        if self._count == self._limit:
+            journal.write("end", stopped=True, operations=[])
+            _wait_for_ranks(world_size)
+            stop_now()
+
+    def finish(self, error: BaseException | None) -> None:
+        journal.write("end", stopped=False, operations=self._operations.take())
+
+    def _before_inner_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+        """The innermost optimizer sees the gradients after every unscaling, right or wrong."""
+        step = events.current_step()
+        # A closure has yet to compute them.
+        if step is None or any(map(callable, [*args[1:], kwargs.get("closure")])):
+            return
+        with self._unobserved():
+            gradient, norms = sketch([param.grad for param in step.params()])
+            # A fused optimizer unscales as it steps.
+            scale = getattr(optimizer, "grad_scale", None)
+            divisor = float(scale) if isinstance(scale, Tensor) and scale else 1.0
+        self._gradients = [each / divisor for each in gradient], [each / divisor for each in norms]
+
+    def _backward(
+        self, original: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        # Reentrant checkpointing calls this again, and so does the function mode.
+        if self._in_backward:
+            return original(tensors, grad_tensors, *args, **kwargs)
+        with self._unobserved():
+            self._note_losses(_listed(tensors), _listed(grad_tensors))
+        self._in_backward = self._operations.paused = True
+        try:
+            return original(tensors, grad_tensors, *args, **kwargs)
+        finally:
+            self._in_backward = self._operations.paused = False
+
+    def _note_losses(self, outputs: list[Any], seeds: list[Any]) -> None:
+        self._operations.keep_those_behind(each for each in outputs if isinstance(each, Tensor))
+        for output, seed in zip(outputs, seeds or [None] * len(outputs), strict=False):
+            if not isinstance(output, Tensor) or output.is_complex():
+                continue
+            nodes = islice(graph_nodes([output]), _NODES_SEARCHED)
+            scale = next((node.metadata[_SCALE] for node in nodes if _SCALE in node.metadata), None)
+            value = output.float() if seed is None else output.float() * seed
+            self._backwards.append({"loss": value.sum().item() / (scale or 1.0), "scale": scale})
+
+    @contextmanager
+    def _unobserved(self) -> Iterator[None]:
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            yield
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _hyperparameters(group: dict[str, Any]) -> dict[str, list[float]]:
+    values = {name: _listed(group[name]) for name in _HYPERPARAMETERS if name in group}
+    return {
+        name: [float(each) for each in value if hasattr(each, "__float__")]
+        for name, value in values.items()
+    }
+
+
+def _place_among_ranks() -> tuple[int | None, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        world_size = torch.distributed.get_world_size()
+        return torch.distributed.get_rank(), int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    return None, 1
+
+
+def _wait_for_ranks(world_size: int) -> None:
+    """A rank that left early would break the others' last collective."""
+    folder = journal.settings()["records"]
+    open(os.path.join(folder, f"{os.getpid()}.done"), "w").close()
+    deadline = time.monotonic() + _WAIT_FOR_RANKS_SECONDS
+    while time.monotonic() < deadline:
+        if sum(name.endswith(".done") for name in os.listdir(folder)) >= world_size:
+            return
+        time.sleep(0.05)

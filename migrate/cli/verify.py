@@ -1,0 +1,162 @@
+"""The `verify` command."""
+
+from __future__ import annotations
+
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from ..options import Device, Dtype, Options, Strategy
+from .launching import CONTEXT_SETTINGS, environment, launcher, program_arguments, require_torch
+
+
+@click.command(context_settings=CONTEXT_SETTINGS)
+@click.option(
+    "--steps",
+    type=click.IntRange(min=1),
+    default=20,
+    show_default=True,
+    metavar="N",
+    help="Stop each run after N optimizer steps, skipped ones included.",
+)
+@click.option("--base", metavar="REV", help="Take the original from this git revision.")
+@click.option(
+    "--format",
+    "report_format",
+    type=click.Choice(["text", "json", "markdown"]),
+    default="text",
+    show_default=True,
+    help="How to report; markdown suits a pull request.",
+)
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Write both versions' curves to this SVG file.",
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, min_open=True),
+    default=600,
+    show_default=True,
+    metavar="SECONDS",
+    help="Give up on a run that goes this long without a step.",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**32 - 1),
+    default=0,
+    metavar="N",
+    help="The seed of generators that the script does not seed itself.",
+)
+@click.option(
+    "--allow-writes",
+    is_flag=True,
+    help="Let the script change files at absolute paths that cannot be redirected to its copy.",
+)
+@click.option(
+    "--device",
+    type=click.Choice(get_args(Device)),
+    help="As for rewrite.  [default: the one that the script trains on]",
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(get_args(Dtype)),
+    default=Options.dtype,
+    show_default=True,
+    help="As for rewrite. With --base, the type that the migration is meant to compute in.",
+)
+@click.option(
+    "--strategy",
+    type=click.Choice(get_args(Strategy)),
+    help=f"As for rewrite.  [default: {Options.strategy}]",
+)
+@program_arguments
+def verify(
+    steps: int,
+    base: str | None,
+    report_format: str,
+    plot: Path | None,
+    timeout: float,
+    seed: int,
+    allow_writes: bool,
+    device: Device | None,
+    dtype: Dtype,
+    strategy: Strategy | None,
+    as_module: bool,
+    extensions: bool,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
+    """Train before and after the migration, and compare each step.
+
+    This runs your script, two or more times, in a temporary copy of the project. The original runs
+    on Apex if that is installed, and otherwise on ampmigrate.compat. Without --base, the migrated
+    version is a preview of `rewrite`; with it, the files as they are now.
+
+    SCRIPT is a Python file, or a command such as torchrun. Everything after it goes to the program.
+
+    \b
+    Exit status:
+      0  the versions agree
+      1  they differ, or only the migrated one crashes
+      2  no verdict: wrong usage, a crash, a hang, no step, or too much noise
+    """
+    from ..verification import reports, verifying
+    from ..verification.plot import render_svg
+    from ..verification.running import Program
+    from ..verification.verdicts import EXIT_STATUS
+    from .failures import Failure, failing_with_nothing_written
+
+    if sys.platform == "win32":
+        raise click.UsageError("`verify` needs symbolic links and process groups. Run it in WSL.")
+    if base is not None and (device or strategy):
+        raise click.UsageError("--device and --strategy shape a preview, and --base makes none.")
+    if plot and not plot.parent.is_dir():
+        raise click.UsageError(f"The folder of --plot, {plot.parent}, does not exist.")
+    require_torch("verify")
+    command, variables = launcher(script, as_module), environment(extensions)
+    program = Program(command, args, Path.cwd(), variables, steps, timeout, seed, allow_writes)
+    options = Options(device or Options.device, dtype, strategy or Options.strategy, extensions)
+
+    def show_progress(name: str, taken: int, is_over: bool) -> None:
+        if sys.stderr.isatty():
+            click.echo(f"\rRunning the {name}: step {taken}/{steps}", nl=is_over, err=True)
+        elif not is_over and (taken == 0 or taken % max(1, steps // 4) == 0):
+            line = f"  step {taken}/{steps}" if taken else f"Running the {name}"
+            click.echo(line, err=True)
+
+    with failing_with_nothing_written(), _interrupted_by(signal.SIGTERM, signal.SIGHUP):
+        verdict = verifying.verify(
+            program, options, base, pick_device=device is None, progress=show_progress
+        )
+        if report_format == "json":
+            report = reports.render_json(verdict)
+        elif report_format == "markdown":
+            report = reports.render_markdown(verdict, shlex.join([script, *args]))
+        else:
+            report = reports.render_text(verdict)
+        encoding = sys.stdout.encoding or "utf-8"
+        click.echo(report.encode(encoding, "backslashreplace").decode(encoding), nl=False)
+    if plot and verdict.rows:
+        try:
+            plot.write_text(render_svg(verdict), encoding="utf-8")
+        except OSError as error:
+            raise Failure(f"Cannot write {plot}: {error.strerror}") from error
+    sys.exit(EXIT_STATUS[verdict.outcome])
+
+
+@contextmanager
+def _interrupted_by(*signals: signal.Signals) -> Iterator[None]:
+    """The script has a session of its own, so it would outlive us if a signal ended us at once."""
+    handlers = [signal.signal(each, signal.default_int_handler) for each in signals]
+    try:
+        yield
+    finally:
+        for each, handler in zip(signals, handlers, strict=True):
+            signal.signal(each, handler)

@@ -1,0 +1,123 @@
+"""Finds the first step and quantity in which two runs differ by more than rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from . import causes
+from .distances import Tolerance
+from .precision import mismatches
+from .records import Operation, Run, Step, Trainer
+from .verdicts import Divergence, Row
+
+# The quantity, what was seen, and the likely cause.
+_Difference = tuple[str, str, str]
+
+
+@dataclass
+class Comparison:
+    rows: list[Row] = field(default_factory=list)
+    divergence: Divergence | None = None
+    accepted_dtypes: dict[str, None] = field(default_factory=dict)
+
+
+def compare(original: Run, migrated: Run, variations: Sequence[Run], bfloat16: bool) -> Comparison:
+    comparison = Comparison()
+    found = []
+    for name, before in original.trainers.items():
+        others = [run.trainers[name].steps for run in variations if name in run.trainers]
+        tolerance = Tolerance(before.steps, others, bfloat16)
+        after = migrated.trainers.get(name, Trainer())
+        found += list(_Pair(name, before, after, tolerance, bfloat16, comparison).divergences())
+    for name in sorted(migrated.trainers.keys() - original.trainers.keys()):
+        detail = f"{name} trains only in the migrated version"
+        found.append(Divergence(name, 1, "steps", detail, "The processes are started differently."))
+    comparison.divergence = min(found, key=lambda each: each.step, default=None)
+    return comparison
+
+
+@dataclass
+class _Pair:
+    name: str
+    before: Trainer
+    after: Trainer
+    tolerance: Tolerance
+    bfloat16: bool
+    comparison: Comparison
+
+    def divergences(self) -> Iterator[Divergence]:
+        """Within a step, causes come before their effects."""
+        horizon = self.tolerance.horizon
+        for index, (old, new) in enumerate(zip(self.before.steps, self.after.steps, strict=False)):
+            gaps = self.tolerance.gaps(index, new)
+            row = Row(self.name, index + 1, old, new, gaps, judged=index < horizon)
+            self.comparison.rows.append(row)
+            differences = [*self._in_setup(old, new)]
+            if row.judged:
+                differences += self._in_numbers(row)
+            for quantity, detail, cause in differences:
+                yield Divergence(self.name, row.number, quantity, detail, cause, gaps.get(quantity))
+        counts = len(self.before.steps), len(self.after.steps)
+        if counts[0] == counts[1]:
+            last = self.before.last_operations, self.after.last_operations
+            for quantity, detail, cause in self._in_dtypes(*last):
+                yield Divergence(self.name, counts[0], quantity, f"after it, {detail}", cause)
+        elif min(counts) <= horizon:
+            detail = f"the migrated version takes {counts[1]} steps, and the original {counts[0]}"
+            cause = "A step is missing or repeated, or the loop ends at another point."
+            yield Divergence(self.name, min(counts) + 1, "steps", detail, cause)
+
+    def _in_setup(self, old: Step, new: Step) -> Iterator[_Difference]:
+        if (old.optimizer, old.shapes) != (new.optimizer, new.shapes):
+            detail = f"the step at {new.where} updates other parameters than the original's"
+            yield "optimizer", detail, "An optimizer's step is missing, repeated or out of order."
+        yield from self._in_dtypes(old.operations, new.operations)
+        is_float16 = any(each.dtype == "float16" for each in new.operations)
+        if (old.scale or 1) > 1 and (new.scale or 1) == 1 and new.losses and is_float16:
+            yield (
+                "loss_scaling",
+                f"the loss is not scaled, and the original scales it by {old.scale:g}",
+                "`backward()` is not called on `scaler.scale(loss)`, or the scaler is disabled."
+                " Small float16 gradients then underflow to zero.",
+            )
+
+    def _in_dtypes(self, old: list[Operation], new: list[Operation]) -> Iterator[_Difference]:
+        for each in mismatches(old, new, self.before.steps[0].device, self.bfloat16):
+            if each.cause:
+                yield f"{each.migrated.phase}_dtype", each.detail, each.cause
+            else:
+                self.comparison.accepted_dtypes[each.detail] = None
+
+    def _in_numbers(self, row: Row) -> Iterator[_Difference]:
+        old, new = row.original, row.migrated
+        exceeded = [name for name, gap in row.gaps.items() if gap.size > gap.allowed]
+        if "loss" in exceeded:
+            yield "loss", *causes.of_loss(row)
+        if old.skipped != new.skipped:
+            yield "skipped", *causes.of_skip(row)
+        if "gradient_norm" in exceeded:
+            yield "gradient_norm", *causes.of_gradient_norm(row)
+        if "gradient_direction" in exceeded:
+            yield "gradient_direction", *causes.of_gradient_direction(row)
+        if "tensor_gradient" in exceeded:
+            yield "tensor_gradient", *causes.of_tensor(row, self.tolerance.worst_tensor(old, new))
+        yield from _in_hyperparameters(old, new)
+        for quantity in ("weight_change", "weight_direction"):
+            if quantity in exceeded:
+                yield quantity, *causes.of_weight_change(row, quantity)
+
+
+def _in_hyperparameters(old: Step, new: Step) -> Iterator[_Difference]:
+    """A wrong weight decay takes thousands of steps to show in the weights."""
+    for before, after in zip(old.hyperparameters, new.hyperparameters, strict=False):
+        for name in (name for name in before if name in after):
+            for first, second in zip(before[name], after[name], strict=False):
+                if not math.isclose(first, second, rel_tol=1e-3):
+                    yield (
+                        "hyperparameters",
+                        f"{name} is {second:g}, and {first:g} in the original",
+                        "The optimizer has other settings or defaults, or its scheduler steps at"
+                        " other times. Under Apex a scheduler also advanced on a skipped step.",
+                    )

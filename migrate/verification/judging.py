@@ -1,0 +1,253 @@
+"""Decides which runs are needed, and what they show."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from .comparing import Comparison, compare
+from .records import Run
+from .running import Runner
+from .verdicts import Divergence, Inconclusive, Row, Verdict
+from .versions import Versions
+
+_VARIATIONS = 3
+# More variations will not explain a gap this many times the allowed one.
+_HOPELESS = 20
+_FEWEST_JUDGED_STEPS = 5
+_USUAL_FIRST_SCALE = 2.0**16
+_LOWER_SCALE_ATTEMPTS = 2
+_LISTED_DTYPES = 3
+
+
+class Judge:
+    """`versions_for` takes the device type that the original turns out to train on."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        project: Path,
+        versions: Versions,
+        versions_for: Callable[[str], Versions],
+        bfloat16: bool,
+    ) -> None:
+        self._runner = runner
+        self._project = project
+        self._versions = versions
+        self._versions_for = versions_for
+        self._bfloat16 = bfloat16
+        self._real_apex = _has_real_amp()
+        self._max_scale: float | None = None
+        self._notes: list[str] = []
+
+    def verdict(self) -> Verdict:
+        original = self._run_original("original")
+        self._versions = self._versions_for(original.steps[0].device)
+        self._notes += self._versions.notes
+        self._check_original(original)
+        migrated = self._run_migrated(original)
+        comparison = self._calibrated(original, migrated)
+        for _ in range(_LOWER_SCALE_ATTEMPTS):
+            if migrated.crashed or not _is_at_edge_of_overflow(comparison, original, migrated):
+                break
+            skipping = [run for run in (original, migrated) if any(s.skipped for s in run.steps)]
+            self._max_scale = max(2, min(map(_lowest_scale, skipping)) / 4)
+            original = self._run_original("original, at a lower loss scale")
+            migrated = self._run_migrated(original, "migrated version, at a lower loss scale")
+            comparison = self._calibrated(original, migrated)
+        verdict = self._conclude(original, migrated, comparison)
+        notes = [*self._notes, *self._caveats(original, migrated, comparison)]
+        return replace(verdict, rows=comparison.rows, notes=notes)
+
+    def _run_original(self, name: str, jitter: float = 0) -> Run:
+        run = self._runner.run(
+            name,
+            self._versions.original,
+            shim=not self._real_apex,
+            jitter=jitter,
+            max_scale=self._max_scale,
+        )
+        if run.crashed:
+            raise Inconclusive(f"The {name} {_crash(run)}.", run.output)
+        if not run.steps:
+            raise Inconclusive(f"The {name} ended without an optimizer step.", run.output)
+        return run
+
+    def _run_migrated(self, original: Run, name: str = "migrated version") -> Run:
+        run = self._runner.run(name, self._versions.migrated, shim=False, max_scale=self._max_scale)
+        imports = run.events["apex_import"]
+        lacks_apex = imports and not self._real_apex and (run.crashed or not _uses_half(run))
+        lacks_apex = lacks_apex and (run.crashed or _uses_half(original))
+        if lacks_apex or run.events["real_amp"] or any(t.redirected for t in run.trainers.values()):
+            uses = run.events["real_amp"] or imports
+            place = f" ({uses[0]['where']})" if uses else ""
+            raise Inconclusive(
+                f"The migrated version still uses Apex{place}, so there is no migration to judge."
+                " `ampmigrate rewrite --check` lists what is left.",
+                run.output if run.crashed else "",
+            )
+        if not run.steps and not run.crashed:
+            raise Inconclusive(f"The {name} ended without an optimizer step.", run.output)
+        return run
+
+    def _check_original(self, run: Run) -> None:
+        changed = {*self._versions.original, *self._versions.migrated}
+        if changed.isdisjoint(self._project / each["path"] for each in run.events["ran"]):
+            raise Inconclusive(
+                "The script runs none of the Python files that the migration changes, so both"
+                " versions are the same program. Does it import an installed copy of the project?"
+            )
+        if self._versions.original and not run.events["apex_import"]:
+            raise Inconclusive(
+                "The original never imports Apex. Give --base a revision from before the migration,"
+                " and the script the arguments that switch mixed precision on."
+            )
+
+    def _calibrated(self, original: Run, migrated: Run) -> Comparison:
+        """Measure the script's own noise only where the least allowance is not enough."""
+        variations: list[Run] = []
+        while True:
+            comparison = compare(original, migrated, variations, self._bfloat16)
+            found = comparison.divergence
+            if found is None or len(variations) == _VARIATIONS:
+                return comparison
+            if found.gap is None:
+                # These also follow from a run that is not repeatable.
+                doubtful = not variations and found.quantity in ("skipped", "hyperparameters")
+                doubtful = doubtful and not _is_at_edge_of_overflow(comparison, original, migrated)
+            else:
+                doubtful = not variations or found.gap.size < _HOPELESS * found.gap.allowed
+            if not doubtful:
+                return comparison
+            jitter = 2.0**-7 if self._bfloat16 else 2.0**-10
+            variations.append(self._run_original("original, with other rounding", jitter))
+
+    def _conclude(self, original: Run, migrated: Run, comparison: Comparison) -> Verdict:
+        found = comparison.divergence
+        broken = [row.number for row in comparison.rows if not _is_finite(row)]
+        if migrated.crashed and (found is None or found.quantity == "steps"):
+            detail = f"the migrated version {_crash(migrated)}"
+            found = Divergence("", migrated.progress + 1, "crash", detail, _of_crash(migrated))
+        elif broken and (found is None or found.step >= min(broken)):
+            return Verdict(
+                "inconclusive",
+                f"The original's weights become inf or NaN at step {min(broken)}, so it is no"
+                " reference from there on. `ampmigrate doctor` finds the cause.",
+            )
+        if found:
+            process = f" of {found.process}" if found.process and len(original.trainers) > 1 else ""
+            message = f"The versions differ at step {found.step}{process}: {found.detail}."
+            return Verdict("differ", message, found, output=migrated.output * migrated.crashed)
+        taken = [row for row in comparison.rows if not row.original.skipped]
+        if not taken:
+            message = "Every step overflowed and was skipped in both versions. Raise --steps."
+            return Verdict("inconclusive", message)
+        unjudged = [row.number for row in comparison.rows if not row.judged]
+        if not unjudged:
+            return Verdict("agree", f"The versions agree over {_steps(original.progress)}.")
+        horizon = min(unjudged)
+        if len({row.number for row in taken if row.number < horizon}) < _FEWEST_JUDGED_STEPS:
+            return Verdict("inconclusive", self._why_too_noisy(original, horizon))
+        self._notes.append(
+            f"From step {horizon} on only dtypes are compared: by then the original strays too far"
+            " from itself when it is run again with other rounding."
+        )
+        return Verdict("agree", f"The versions agree over the first {_steps(horizon - 1)}.")
+
+    def _why_too_noisy(self, original: Run, horizon: int) -> str:
+        again = self._run_original("original, again")
+        if all(row.judged for row in compare(original, again, [again], False).rows):
+            return (
+                f"The script is too sensitive to rounding to judge: other roundings alone change"
+                f" step {horizon} beyond recognition. Try a lower learning rate or a checkpoint."
+            )
+        return (
+            f"The script is too nondeterministic to judge: two runs of the original part by step"
+            f" {horizon}, with the same seeds. Look for randomness from the clock, the system,"
+            " threads or a generator of its own."
+        )
+
+    def _caveats(self, original: Run, migrated: Run, comparison: Comparison) -> list[str]:
+        notes = [f"The original ran on {'Apex' if self._real_apex else 'ampmigrate.compat'}."]
+        if not _uses_half(original):
+            notes.append(
+                "The original computed nothing in half precision, so mixed precision itself was"
+                " not tested. Does the script need a flag to switch it on?"
+            )
+        if self._max_scale:
+            notes.append(
+                "One version overflowed at a step where the other just did not, so both were run"
+                f" again with the loss scale held at or below {self._max_scale:g}."
+            )
+        first_scales = [run.steps[0].scale for run in (original, migrated) if run.steps]
+        if all(first_scales) and len(set(first_scales)) == 2:
+            notes.append(
+                "The loss scale starts at {1:g}, and at {0:g} in the original.".format(
+                    *first_scales
+                )
+            )
+        accepted = list(comparison.accepted_dtypes)
+        notes += [f"Judged by its effect alone: {each}." for each in accepted[:_LISTED_DTYPES]]
+        if len(accepted) > _LISTED_DTYPES:
+            notes.append(f"So are the dtypes of {len(accepted) - _LISTED_DTYPES} more ops.")
+        if original.reached_limit and not any(s.dtypes("evaluation") for s in original.steps):
+            notes.append("No evaluation pass ran within these steps, so none was compared.")
+        if imports := migrated.events["apex_import"]:
+            notes.append(f"The migrated version still imports Apex at {imports[0]['where']}.")
+        refused = {each["path"] for run in (original, migrated) for each in run.events["refused"]}
+        return notes + [f"The script was kept from changing {path}." for path in sorted(refused)]
+
+
+def _has_real_amp() -> bool:
+    """Recent releases of Apex have no amp. Found without importing either."""
+    spec = find_spec("apex")
+    folders = spec.submodule_search_locations if spec and spec.origin else None
+    return any(Path(folder, "amp", "handle.py").is_file() for folder in folders or ())
+
+
+def _is_at_edge_of_overflow(comparison: Comparison, original: Run, migrated: Run) -> bool:
+    """Whether the first difference is a skip that two healthy scalers may disagree on."""
+    found = comparison.divergence
+    if found is None or found.quantity != "skipped":
+        return False
+    step, *later = migrated.trainers[found.process].steps[found.step - 1 :]
+    if not step.skipped:
+        return math.isfinite(step.gradient_norm)
+    scales = [each.scale or 1 for each in later if each.optimizer == step.optimizer]
+    backs_off = not scales or scales[0] < (step.scale or 1)
+    usual_start = max(_USUAL_FIRST_SCALE, original.steps[0].scale or 1)
+    starts_as_usual = (migrated.steps[0].scale or 1) <= usual_start
+    return backs_off and starts_as_usual and 8 * _lowest_scale(migrated) >= _lowest_scale(original)
+
+
+def _lowest_scale(run: Run) -> float:
+    return min((scale for step in run.steps for scale in step.scales if scale), default=1)
+
+
+def _uses_half(run: Run) -> bool:
+    return any(each.is_half for step in run.steps for each in step.operations)
+
+
+def _is_finite(row: Row) -> bool:
+    return math.isfinite(row.original.change_norm)
+
+
+def _crash(run: Run) -> str:
+    status = run.status or 0
+    how = f"was killed by signal {-status}" if status < 0 else f"failed with exit status {status}"
+    return f"{how} after {_steps(run.progress)}"
+
+
+def _of_crash(run: Run) -> str:
+    if "since the last update()" in run.output or "is being called after step()" in run.output:
+        return "`scaler.update()` is missing, or `unscale_` runs twice before it."
+    errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", run.output, re.MULTILINE)
+    return errors[-1] if errors else "See the script's output."
+
+
+def _steps(count: int) -> str:
+    return f"{count} step{'' if count == 1 else 's'}"

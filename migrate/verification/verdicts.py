@@ -1,0 +1,57 @@
+"""What `verify` concludes, as plain data for the reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .records import Step
+
+Outcome = Literal["agree", "differ", "inconclusive"]
+EXIT_STATUS: dict[Outcome, int] = {"agree": 0, "differ": 1, "inconclusive": 2}
+
+
+class Inconclusive(Exception):
+    """The two versions cannot be compared. `output` is the end of what the script printed."""
+
+    def __init__(self, message: str, output: str = "") -> None:
+        super().__init__(message)
+        self.output = output
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The relative distance between the versions, and how much of it rounding explains."""
+
+    size: float
+    allowed: float
+
+
+@dataclass(frozen=True)
+class Row:
+    process: str
+    number: int
+    original: Step
+    migrated: Step
+    gaps: dict[str, Gap]
+    judged: bool
+
+
+@dataclass(frozen=True)
+class Divergence:
+    process: str
+    step: int
+    quantity: str
+    detail: str
+    cause: str
+    gap: Gap | None = None
+
+
+@dataclass
+class Verdict:
+    outcome: Outcome
+    message: str
+    divergence: Divergence | None = None
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    output: str = ""

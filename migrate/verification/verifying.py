@@ -1,0 +1,67 @@
+"""Finds the project of a script, prepares its two versions, and has them judged."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from ..options import Options
+from ..sources import find_trees
+from ..sources.roots import is_shared, project_root
+from .judging import Judge
+from .running import Program, Progress, Runner
+from .verdicts import Inconclusive, Verdict
+from .versions import Versions, from_git, preview, repository_of
+
+
+def verify(
+    program: Program, options: Options, base: str | None, *, pick_device: bool, progress: Progress
+) -> Verdict:
+    """With `pick_device`, a preview is written for the CPU if the original trains there."""
+    try:
+        start = _starting_point(program)
+        root = _root_of(start, program.cwd) if base is None else repository_of(_folder_of(start))
+        named = [start] if start.is_file() else []
+        tree = find_trees(named if named and is_shared(root) else [root, *named])[0]
+        versions = preview(tree, options) if base is None else from_git(root, base)
+
+        def versions_for(device: str) -> Versions:
+            if base is not None or not pick_device or device != "cpu":
+                return versions
+            for_cpu = preview(tree, replace(options, device="cpu"))
+            note = (
+                "The script trains on the CPU, so the preview is that of `rewrite --device cpu`."
+                " CUDA autocast casts other ops; run this on a GPU to check that code."
+            )
+            return replace(for_cpu, notes=[note, *for_cpu.notes])
+
+        project = tree.root if base is None else root
+        code = {*tree.files, *versions.original, *versions.migrated}
+        with tempfile.TemporaryDirectory(prefix="verify-", ignore_cleanup_errors=True) as scratch:
+            runner = Runner(program, project, code, Path(scratch).resolve(), progress)
+            bfloat16 = options.dtype == "bfloat16"
+            return Judge(runner, project, versions, versions_for, bfloat16).verdict()
+    except Inconclusive as error:
+        return Verdict("inconclusive", str(error), output=error.output)
+
+
+def _starting_point(program: Program) -> Path:
+    """The script, also behind a launcher such as torchrun, or else the current folder."""
+    words = program.launcher[2:] if "--" in program.launcher else []
+    words += [word for word in program.args if word.endswith(".py")]
+    if "-m" in program.launcher and not program.launcher[-1].startswith("torch."):
+        return program.cwd
+    paths = (program.cwd / word for word in words)
+    return next((path.resolve() for path in paths if path.is_file()), program.cwd)
+
+
+def _root_of(start: Path, cwd: Path) -> Path:
+    root = project_root(start)
+    # Without git or a setup file, `python tools/train.py` is all that shows where the project is.
+    is_marked = any((root / name).exists() for name in (".git", "pyproject.toml", "setup.py"))
+    return cwd if root.is_relative_to(cwd) and not is_marked and not is_shared(cwd) else root
+
+
+def _folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent

@@ -1,0 +1,99 @@
+"""The original and the migrated project, each as its differences from the files on disk."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .. import engine
+from ..options import Options
+from ..sources import Tree
+from .verdicts import Inconclusive
+
+_SUBMODULE, _LINK, _ABSENT = "160000", "120000", "000000"
+
+
+@dataclass(frozen=True)
+class Versions:
+    """A file maps to its bytes, to the target of a link, or to None if it is absent."""
+
+    original: dict[Path, bytes | str | None] = field(default_factory=dict)
+    migrated: dict[Path, bytes | str | None] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def preview(tree: Tree, options: Options) -> Versions:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SyntaxWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        result = engine.migrate(tree, options)
+    manual = [each for each in result.findings if each.outcome == "manual"]
+    if not result.changes and manual:
+        raise Inconclusive(
+            f"`ampmigrate rewrite` changes nothing in {tree.root}: what is left needs work by hand."
+            " Do that, then give the revision that still uses Apex with --base REV."
+        )
+    if not result.changes:
+        raise Inconclusive(
+            f"There is no Apex code to rewrite in {tree.root}. If it is already migrated, give the"
+            " git revision that still uses Apex with --base REV."
+        )
+    notes = []
+    if manual:
+        notes.append(f"The rewrite leaves {len(manual)} finding(s) to be handled by hand.")
+    if any(setup.outcome == "shim" for setup in result.setups):
+        notes.append("The rewrite keeps some of the project on ampmigrate.compat.")
+    return Versions(
+        migrated={each.source.path: each.source.encode(each.text) for each in result.changes},
+        notes=notes,
+    )
+
+
+def repository_of(folder: Path) -> Path:
+    top = _git(
+        folder, "rev-parse", "--show-toplevel", doing=f"--base needs git history in {folder}"
+    )
+    return Path(os.fsdecode(top.removesuffix(b"\n"))).resolve()
+
+
+def from_git(root: Path, revision: str) -> Versions:
+    """Tracked files are as at `revision`. Untracked and ignored ones serve both versions."""
+    doing = f"Cannot read the revision {revision!r}"
+    name = f"{revision}^{{commit}}"
+    commit = _git(root, "rev-parse", "--verify", "--end-of-options", name, doing=doing).decode()
+    listing = _git(root, "diff-index", "--raw", "-z", commit.strip(), "--", doing=doing).split(
+        b"\0"
+    )
+    versions = Versions()
+    for header, relative in zip(listing[::2], map(os.fsdecode, listing[1::2]), strict=False):
+        mode, new_mode, blob = header.decode().removeprefix(":").split()[:3]
+        path = root / relative
+        if _SUBMODULE in (mode, new_mode):
+            versions.notes.append(f"Both versions use the submodule {relative} as it is on disk.")
+        elif mode == _ABSENT:
+            versions.original[path] = None
+        elif mode == _LINK:
+            versions.original[path] = os.fsdecode(_git(root, "cat-file", "blob", blob, doing=doing))
+        else:
+            content = _git(root, "cat-file", "--filters", f"--path={relative}", blob, doing=doing)
+            # Git also lists files that were only touched.
+            if not path.is_file() or path.read_bytes() != content:
+                versions.original[path] = content
+    if not versions.original:
+        raise Inconclusive(
+            f"The tracked files in {root} are the same as at {revision}, so there is nothing to"
+            " compare. Give a revision from before the migration."
+        )
+    return versions
+
+
+def _git(folder: Path, *args: str, doing: str) -> bytes:
+    try:
+        return subprocess.run(["git", *args], cwd=folder, capture_output=True, check=True).stdout
+    except FileNotFoundError:
+        raise Inconclusive("--base needs git, which is not on the PATH.") from None
+    except subprocess.CalledProcessError as error:
+        raise Inconclusive(f"{doing}: {os.fsdecode(error.stderr).strip()}") from None
