@@ -6,13 +6,16 @@ has some ten thousand elements. Its fp32 kernels are right and fast, so this op 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from . import _kernels
 from ._checks import check_shape, check_tensors
-from ._precision import as_layer_output, cast, compute_dtype
+from ._precision import as_layer_output, autocast_off, cast, compute_dtype
+from ._transforms import is_transformed
 
 
 def batch_norm(
@@ -31,7 +34,11 @@ def batch_norm(
     """
     tensors = running_mean, running_var, weight, bias
     check_batch_norm(input, *tensors, training)
-    result = torch.ops.ampmigrate.batch_norm(input, *tensors, training, momentum, eps)
+    if is_transformed():
+        with autocast_off(input.device):
+            result = in_fp32(input, *tensors, training, momentum, eps)
+    else:
+        result = torch.ops.ampmigrate.batch_norm(input, *tensors, training, momentum, eps)
     return as_layer_output(result, input)
 
 
@@ -59,7 +66,7 @@ def check_batch_norm(
         raise ValueError(f"{op}: give running_mean and running_var, or in training neither")
 
 
-def _in_fp32(
+def in_fp32(
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -68,10 +75,11 @@ def _in_fp32(
     training: bool,
     momentum: float,
     eps: float,
+    normalize: Callable[..., Tensor] = F.batch_norm,
 ) -> Tensor:
     dtype = compute_dtype(input, running_mean, running_var, weight, bias)
     mean, var, weight, bias = (cast(t, dtype) for t in (running_mean, running_var, weight, bias))
-    result = F.batch_norm(input.to(dtype), mean, var, weight, bias, training, momentum, eps)
+    result = normalize(input.to(dtype), mean, var, weight, bias, training, momentum, eps)
     for running, updated in ((running_mean, mean), (running_var, var)):
         if training and running is not None and updated is not None and running.dtype != dtype:
             running.copy_(updated)
@@ -83,5 +91,5 @@ _kernels.LIBRARY.define(
     "batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight,"
     " Tensor? bias, bool training, float momentum, float eps) -> Tensor"
 )
-_kernels.LIBRARY.impl("batch_norm", _in_fp32, "CompositeImplicitAutograd")
+_kernels.LIBRARY.impl("batch_norm", in_fp32, "CompositeImplicitAutograd")
 _kernels.register_autocast("batch_norm")

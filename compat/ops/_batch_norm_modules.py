@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 
-from ._batch_norm import batch_norm, check_batch_norm
+from ._batch_norm import batch_norm, check_batch_norm, in_fp32
 from ._precision import as_layer_output, autocast_is_on, autocast_off, widen
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -95,16 +97,42 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(grad, ctx.group), None
 
 
+class _InstanceInFp32(_InstanceNorm):
+    """torch computes instance norm as a batchnorm, with the same second derivative."""
+
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        from_input, momentum = self.training or not self.track_running_stats, self.momentum or 0.0
+        with autocast_off(input.device):
+            result = in_fp32(input, *tensors, from_input, momentum, self.eps, F.instance_norm)
+        return as_layer_output(result, input)
+
+
+class InstanceNorm1d(_InstanceInFp32, nn.InstanceNorm1d):
+    pass
+
+
+class InstanceNorm2d(_InstanceInFp32, nn.InstanceNorm2d):
+    pass
+
+
+class InstanceNorm3d(_InstanceInFp32, nn.InstanceNorm3d):
+    pass
+
+
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
     nn.BatchNorm1d: BatchNorm1d,
     nn.BatchNorm2d: BatchNorm2d,
     nn.BatchNorm3d: BatchNorm3d,
     nn.SyncBatchNorm: SyncBatchNorm,
+    nn.InstanceNorm1d: InstanceNorm1d,
+    nn.InstanceNorm2d: InstanceNorm2d,
+    nn.InstanceNorm3d: InstanceNorm3d,
 }
 
 
 def convert_batchnorm(model: Model) -> Model:
-    """Make every batchnorm layer in `model` compute in fp32, in place, and return `model`.
+    """Make the batchnorm and instance norm layers compute in fp32, in place, and return `model`.
 
     Layers and parameters stay the same objects, so optimizers, hooks and checkpoints still fit.
     A subclass keeps its class and its `forward`, and gets an fp32 input under autocast.
@@ -113,8 +141,8 @@ def convert_batchnorm(model: Model) -> Model:
         if replacement := _REPLACEMENTS.get(type(layer)):
             layer.__class__ = replacement
         elif (
-            isinstance(layer, _BatchNorm)
-            and not isinstance(layer, _InFp32)
+            isinstance(layer, _BatchNorm | _InstanceNorm)
+            and not isinstance(layer, _InFp32 | _InstanceInFp32)
             and _widen_input not in layer._forward_pre_hooks.values()
         ):
             layer.register_forward_pre_hook(_widen_input)

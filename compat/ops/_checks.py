@@ -58,6 +58,9 @@ def check_focal_loss(logits: Tensor, targets: Tensor, gamma: float, alpha: float
         raise TypeError(f"{op}: targets must be a tensor of integer class ids, got {found}")
     _check_device(op, "targets", targets, "logits", logits)
     check_shape(op, "targets", targets, "[N]", logits.shape[0])
+    for name, value in (("gamma", gamma), ("alpha", alpha)):
+        if isinstance(value, Tensor) and value.requires_grad:
+            raise TypeError(f"{op}: {name} gets no gradient, so it cannot be a learned tensor")
     if not 0 <= gamma < math.inf:
         raise ValueError(f"{op}: gamma must be finite and at least 0, got {gamma}")
     if not 0 <= alpha <= 1:

@@ -12,7 +12,8 @@ from . import _kernels
 from ._backends import reference
 from ._checks import check_deform_conv
 from ._geometry import Geometry
-from ._precision import as_layer_output, autocast_off, cast
+from ._precision import as_layer_output, autocast_off, cast, compute_dtype
+from ._transforms import is_transformed
 
 
 def deform_conv2d(
@@ -33,7 +34,12 @@ def deform_conv2d(
     """
     geometry = Geometry.of(stride, padding, dilation)
     check_deform_conv(input, offset, weight, bias, mask, geometry)
-    result = _kernels.deform_forward(input, offset, weight, bias, mask, *geometry)
+    if is_transformed():
+        dtype = compute_dtype(input, offset, weight, bias, mask)
+        required = input.to(dtype), offset.to(dtype), weight.to(dtype)
+        result = reference.deform_forward(*required, cast(bias, dtype), cast(mask, dtype), geometry)
+    else:
+        result = _kernels.deform_forward(input, offset, weight, bias, mask, *geometry)
     return as_layer_output(result, input)
 
 

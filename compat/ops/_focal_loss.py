@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from . import _kernels
 from ._backends import reference
-from ._checks import check_focal_loss
+from ._checks import check_focal_loss, check_labels
 from ._precision import widen
+from ._transforms import is_transformed, unwrapped
 
 
 def sigmoid_focal_loss(logits: Tensor, targets: Tensor, gamma: float, alpha: float) -> Tensor:
@@ -20,6 +21,9 @@ def sigmoid_focal_loss(logits: Tensor, targets: Tensor, gamma: float, alpha: flo
     positive and the others negative, 0 makes all negative, and a label below 0 zeroes the row.
     """
     check_focal_loss(logits, targets, gamma, alpha)
+    if is_transformed():
+        check_labels(unwrapped(targets), logits.shape[1])
+        return reference.focal_forward(widen(logits), targets.long(), float(gamma), float(alpha))
     loss: Tensor = _kernels.focal_forward(logits, targets, float(gamma), float(alpha))
     return loss
 

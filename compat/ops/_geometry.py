@@ -10,6 +10,8 @@ Pair = tuple[int, int]
 
 
 def pair(name: str, value: int | Sequence[int]) -> Pair:
+    if not isinstance(value, (int, Sequence)) and hasattr(value, "tolist"):
+        value = value.tolist()  # An array or a tensor.
     values = tuple(value) if isinstance(value, Sequence) else (value, value)
     if len(values) != 2 or not all(isinstance(each, (int, Integral)) for each in values):
         raise TypeError(f"{name} must be an int or a pair of ints, got {value!r}")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._tf32 import tf32_off
+from ._transforms import is_transformed
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
@@ -45,16 +46,20 @@ def as_layer_output(result: Tensor, input: Tensor) -> Tensor:
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, whose derivatives stay fp32 even if `backward()` runs under autocast."""
-    result: Tensor = _Product.apply(left, right)
+    result: Tensor = _multiply(left, right) if is_transformed() else _Product.apply(left, right)
     return result
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    with autocast_off(left.device), tf32_off() if left.is_cuda else nullcontext():
+        return left @ right
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
         ctx.save_for_backward(left, right)
-        with autocast_off(left.device), tf32_off() if left.is_cuda else nullcontext():
-            return left @ right
+        return _multiply(left, right)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Sequence
 from ctypes import c_float, c_int64, c_void_p
 from pathlib import Path
@@ -17,6 +18,7 @@ from .._geometry import Geometry
 _INSTRUCTION_SETS = ("avx512", "avx2", "baseline")
 # The kernels index one framed image with 32 bits.
 _LARGEST_IMAGE = 2**31 - 1
+_FIRST_PROCESS = os.getpid()
 
 
 class _Threads(ctypes.Structure):
@@ -84,7 +86,9 @@ def _torchs_openmp() -> int | None:
 
 
 def _call(name: str, task: ctypes.Structure, *arguments: Tensor | c_int64 | None) -> None:
-    threads = _Threads(torch.get_num_threads(), _torchs_openmp())
+    # After a fork, OpenMP would wait for ever for the parent's threads.
+    openmp = _torchs_openmp() if os.getpid() == _FIRST_PROCESS else None
+    threads = _Threads(torch.get_num_threads(), openmp)
     values = [c_void_p(each.data_ptr()) if isinstance(each, Tensor) else each for each in arguments]
     kernel = getattr(_library(), f"ampmigrate_{name}")
     if kernel(ctypes.byref(threads), ctypes.byref(task), *values) != 0:

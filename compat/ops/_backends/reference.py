@@ -126,8 +126,9 @@ def deform_forward(
     filters = _split(weight.flatten(2), 0, groups, -1).unbind(3)
     output = input.new_zeros(len(input), len(weight), *offset.shape[2:])
     for tap, matrix in zip(_taps(input, offset, weight, mask, geometry), filters, strict=True):
-        output += product(matrix, _regroup(tap.sample() * tap.mask, groups)).reshape(output.shape)
-    return output if bias is None else output.add_(bias[:, None, None])
+        term = product(matrix, _regroup(tap.sample() * tap.mask, groups))
+        output = output + term.reshape(output.shape)  # In place, `vmap` could not add its batch.
+    return output if bias is None else output + bias[:, None, None]
 
 
 def deform_backward(
