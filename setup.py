@@ -4,6 +4,7 @@ They are plain shared libraries for ctypes, one per instruction set, and need ne
 Python's headers. If they do not compile, the install goes on and the ops use their reference.
 """
 
+import copy
 import os
 import sysconfig
 from glob import glob
@@ -29,6 +30,16 @@ if sysconfig.get_platform().endswith("x86_64"):
 
 
 class BuildLibraries(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or len(INSTRUCTION_SETS)
+
+    def build_extension(self, ext: Extension) -> None:
+        # The builds share their source, and would write the same object file at once.
+        own = copy.copy(self)
+        own.build_temp = os.path.join(self.build_temp, ext.name)
+        build_ext.build_extension(own, ext)
+
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".kernels.so"
 
