@@ -312,15 +312,16 @@ KERNEL_GETS_FP32 = _code(
     """Autocast does not cast the inputs of a custom autograd Function, and this one hands them to a
     compiled kernel that has no half precision, or needs one dtype throughout. Under autocast they
     are now cast to fp32. Where the Function may be differentiated twice, or reads `requires_grad`,
-    the cast is made before `.apply`: `cast_inputs` on `forward` makes copies with no history.""",
+    the cast is made before `.apply`: `cast_inputs` on `forward` makes copies with no history. A
+    kernel that is called with no Function around it gets the cast at that call.""",
 )
 KERNEL_UNCHECKED = _code(
     "AMP402",
     "kernel-unchecked",
     """Under autocast this compiled kernel may get half tensors, or a mix of dtypes, and no cast was
     added; the message says why. If it raises "not implemented for 'Half'" or "expected scalar type
-    Float", call `.float()` on its floating inputs before `.apply`, and make the buffers that it
-    writes to in fp32.""",
+    Float", call `.float()` on its floating inputs before `.apply` or the kernel, and make the
+    buffers that it writes to in fp32. A ctypes kernel cannot raise, and reads the wrong memory.""",
 )
 OFFSETS_IN_FP32 = _code(
     "AMP403",
@@ -337,7 +338,8 @@ BATCHNORM_IN_FP32 = _code(
     half precision, which silently gives inf and NaN at ordinary batch sizes. Batchnorm now computes
     in fp32, which takes more memory. `torch.library.register_autocast` does that for every
     batchnorm under autocast, and needs torch 2.7; `ampmigrate.compat.ops.convert_batchnorm(model)`
-    does it for one model, from torch 2.4.""",
+    does it for one model, from torch 2.4. torch computes instance norm as a batchnorm, so all this
+    holds for it too.""",
 )
 BATCHNORM_UNSEEN = _code(
     "AMP405",

@@ -8,11 +8,15 @@ from collections.abc import Iterable
 from . import values as v
 from .bindings import fillings, reaching, source_of
 from .flow import is_self
-from .modules import module_of, scope_of
+from .modules import Module, module_of, scope_of
 from .passes import Kind, Passes
-from .syntax import argument, arguments, call_of, last_name, parent, receiver
+from .project import Project
+from .syntax import argument, arguments, call_of, dotted, find, last_name, parent, receiver
 
-_BATCHNORM = re.compile(r"(^|\.)\w*(BatchNorm\w*|batch_norm|convert_syncbn_model)$")
+# torch computes instance norm as a batchnorm.
+_BATCHNORM = re.compile(
+    r"(^|\.)\w*((Batch|Instance)Norm\w*|(batch|instance)_norm|convert_syncbn_model)$"
+)
 _TORCHVISION = re.compile(
     r"torchvision\.models\.(.*\.)?(\w*res(net|next)|densenet|mobilenet|efficientnet|inception"
     r"|googlenet|regnet|shufflenet|mnasnet|vgg\d+_bn)",
@@ -22,6 +26,14 @@ _OUTSIDE_NETWORK = re.compile(
     r"\.models\.|create_model|from_pretrained|from_name|hub\.load$|^torch\.(jit\.)?load$"
     r"|^(?!torch\.|builtins\.).*(Net|Model|Discriminator|Encoder|Module|[Nn]orm_|backbone)\w*$"
 )
+_FUNCTIONAL = ("batch_norm", "instance_norm")
+_ATTACHING = ("add_module", "register_module", "append", "extend", "insert", "update")
+
+
+def may_build_graphs(project: Project) -> list[Module]:
+    """The files that name `create_graph`, or give `grad` enough arguments to reach it."""
+    by_position = project.search("grad", r"\b{}\((?:[^,]{0,200},){4}\s*True")
+    return list(dict.fromkeys(project.search("create_graph") + by_position))
 
 
 class Seen(enum.IntEnum):
@@ -40,7 +52,7 @@ class Networks:
     def graph_builders(self) -> list[ast.Call]:
         """The calls with a `create_graph` that may be true, in code that the setup may run."""
         project, activity = self.flow.project, self.passes.activity
-        modules = project.search("create_graph")
+        modules = may_build_graphs(project)
         reached = project.import_closure(s.module for s in activity.scopes) if modules else set()
         return [
             call
@@ -48,10 +60,17 @@ class Networks:
             if module.path in reached
             for scope in module.scopes
             for call in scope.calls
-            if self._may_be_true(argument(call, None, "create_graph"))
+            if self._may_build_graph(call)
             and self._differentiates(call)
             and (activity.covers(call) or self._may_run_unseen(call))
         ]
+
+    def _may_build_graph(self, call: ast.Call) -> bool:
+        is_grad = last_name(call.func) == "grad"
+        flag = argument(call, 4 if is_grad else None, "create_graph")
+        if flag is None and is_grad:
+            return any(keyword.arg is None for keyword in call.keywords)
+        return self._may_be_true(flag)
 
     def _differentiates(self, call: ast.Call) -> bool:
         names = self.flow.externals(call.func)
@@ -124,7 +143,11 @@ class Networks:
                 if not name.endswith("DataParallel")
             ):
                 parts.append(value.call)
-        return self._scan(parts) if parts else Seen.UNKNOWN
+        if not parts:
+            return Seen.UNKNOWN
+        made = [value.call for value in values if isinstance(value, v.Returned)]
+        holders = [network, *(target for part in parts + made for target in _targets(part))]
+        return self._scan(parts + [layer for holder in holders for layer in _attached(holder)])
 
     def is_one_module(self, network: ast.expr) -> bool:
         return not any(isinstance(x, v.Container) for x in self.flow.values(network))
@@ -147,11 +170,11 @@ class Networks:
                     elif isinstance(value, v.Class | v.Callable | v.Container):
                         further.append(value.node)
                     elif isinstance(value, v.Instance) and value.site:
-                        further += [value.node, value.site]
+                        further += [value.node, value.site, *_attached(node)]
                     elif isinstance(value, v.Returned | v.Partial) and isinstance(node, ast.Name):
                         further.append(value.call)
                 if isinstance(node, ast.Name) and isinstance(root, ast.expr):
-                    further += fillings(node, scope_of(node))
+                    further += fillings(node, scope_of(node)) + _attached(node)
                 queue += [each for each in dict.fromkeys(further) if each not in pending]
                 pending.update(dict.fromkeys(further))
         return verdict
@@ -169,6 +192,37 @@ class Networks:
         return bool(values) and all(isinstance(x, v.Unknown | v.Member) for x in values)
 
 
+def _targets(value: ast.AST) -> list[ast.expr]:
+    above = parent(value)
+    while isinstance(above, ast.Attribute | ast.Call):  # `Net().to(device)`
+        above = parent(above)
+    return above.targets if isinstance(above, ast.Assign) else []
+
+
+def _attached(holder: ast.expr) -> list[ast.expr]:
+    """What its function adds to a network or a list of layers after making it."""
+    path, body = dotted(holder), scope_of(holder).body
+    if path is None:
+        return []
+
+    def is_part(node: ast.AST | None) -> bool:
+        while isinstance(node, ast.Attribute | ast.Subscript) and dotted(node) != path:
+            node = node.value
+        return node is not None and dotted(node) == path
+
+    found = [s.value for s in find(ast.AugAssign, *body) if is_part(s.target)]
+    for statement in find(ast.Assign, *body):
+        targets = list(filter(is_part, statement.targets))
+        is_sum = isinstance(statement.value, ast.BinOp)
+        if any(is_sum or dotted(target) != path for target in targets):
+            found.append(statement.value)
+    for call in scope_of(holder).calls:
+        is_setattr = last_name(call.func) == "setattr" and is_part(argument(call, 0))
+        if is_setattr or is_part(receiver(call, *_ATTACHING)):
+            found += arguments(call)[-1:]
+    return found
+
+
 def _references(root: ast.AST) -> list[ast.expr]:
     """The names that may put a layer into a network: not those in a test or a training step."""
     found, stack = [], [root]
@@ -177,12 +231,18 @@ def _references(root: ast.AST) -> list[ast.expr]:
         if isinstance(node, ast.Call) and last_name(node.func) == "isinstance":
             continue
         if isinstance(node, ast.FunctionDef) and node is not root and _only_computes(node):
-            found += [n for n in ast.walk(node) if last_name(n) == "batch_norm"]
+            found += [n for n in ast.walk(node) if last_name(n) in _FUNCTIONAL]
+            if "load" in node.name:  # `load_backbone` may well add layers.
+                stack += [s.value for s in find(ast.Assign, *node.body) if _sets_attribute(s)]
             continue
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
             found.append(node)
         stack += ast.iter_child_nodes(node)
     return [node for node in found if isinstance(node, ast.expr)]
+
+
+def _sets_attribute(statement: ast.Assign) -> bool:
+    return any(isinstance(t, ast.Attribute) and is_self(t.value) for t in statement.targets)
 
 
 def _only_computes(method: ast.FunctionDef) -> bool:

@@ -16,7 +16,7 @@ from .modules import module_of
 from .project import Project, shared_folders
 from .syntax import last_name
 
-_SUFFIXES = frozenset({".cpp", ".cc", ".cxx", ".cu", ".cuh", ".h", ".hpp"})
+_SUFFIXES = frozenset({".c", ".cpp", ".cc", ".cxx", ".cu", ".cuh", ".h", ".hpp"})
 _MAX_FUNCTIONS = 200
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.S)
 _BINDING = re.compile(
@@ -66,6 +66,8 @@ class Sources:
 
     def dispatch(self, use: Use) -> Dispatch | None:
         """None if no source in the project is known to define the kernel."""
+        if use.takes_pointers:
+            return self._of_c_function(use)
         named = self._named_by(use.build) if use.build else []
         if use.build and last_name(use.build.func) == "load_inline":
             named = [self._inline(use.build)]
@@ -86,6 +88,22 @@ class Sources:
             "Tensor" in each for each in _without_templates(bound.parameters).split(",")
         )
         return Dispatch(_judge(self._reached(bound, named)), tensors)
+
+    def kernel_names(self) -> list[str]:
+        """Those that the sources bind, less the ones that any Python file may have."""
+        raw = self.project.tree.raw
+        texts = (self._text(p) for p in self._paths if b"def(" in raw(p) or b"impl(" in raw(p))
+        names = dict.fromkeys(match[1] for text in texts for match in _BINDING.finditer(text))
+        return [name for name in names if not _GENERIC.fullmatch(name)]
+
+    def _of_c_function(self, use: Use) -> Dispatch | None:
+        function = self._definition(use.kernel, module_of(use.node).path, [])
+        if function is None:
+            return None
+        takes_floats = re.search(r"\bfloat\s*(const\s*)?\*", function.parameters)
+        if takes_floats and not _HALF.search(function.parameters):
+            return Dispatch(Dtypes.FP32)
+        return None
 
     @cached_property
     def _paths(self) -> list[Path]:

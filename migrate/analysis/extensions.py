@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +14,10 @@ from .modules import Module, bound_name, module_of
 from .syntax import argument, constant, dotted, last_name, parent, root_name
 
 _LOADERS = ("torch.utils.cpp_extension.load", "torch.utils.cpp_extension.load_inline")
+_C_LOADERS = re.compile(r"ctypes\.(CDLL|PyDLL|cdll\.LoadLibrary)|numpy\.ctypeslib\.load_library")
+_IMPORTERS = ("importlib.import_module", "builtins.__import__")
 _COMPILED_NAME = re.compile(r"^_(C|ext|backend)$|^C_|_(C|cuda|cpp|cpu|gpu|ext|kernels?)$", re.I)
+_COMPILED_IMPORT = re.compile(rb"(import|from) [\w., ]*_(C|ext|backend|cuda|cpp|cpu|gpu)\b")
 _LIBRARIES = frozenset({"torch", "torchvision", "apex", "amp_C", "ampmigrate", "numpy", "scipy"})
 
 
@@ -31,6 +35,8 @@ class Use:
     """The call of `load`, or of `CUDAExtension` in a setup.py."""
     is_python: bool = False
     """Whether a Python module of the project answers to the extension's name."""
+    takes_pointers: bool = False
+    """Whether it is a C library, called through ctypes."""
 
     @property
     def looks_compiled(self) -> bool:
@@ -64,6 +70,36 @@ class Extensions:
                 build = self._declared.get(extension.rpartition(".")[2])
                 return Use(node, extension, kernel, alias, build, is_python)
         return None
+
+    def indirect_uses(self, node: ast.expr) -> Iterator[Use]:
+        """As `use`, where the kernel or its module is re-exported, chosen or loaded at run time."""
+        for value in self.flow.values(node):
+            if isinstance(value, v.External):
+                extension, _, kernel = value.name.rpartition(".")
+                yield from self._named(node, extension, kernel)
+            elif isinstance(value, v.Member) and isinstance(value.base, v.Returned):
+                load, kernel = value.base.call, str(value.key)
+                loaders, name = self.flow.externals(load.func), constant(argument(load, 0, "name"))
+                if any(map(_C_LOADERS.fullmatch, loaders)):
+                    yield Use(node, "", kernel, load, takes_pointers=True)
+                elif set(loaders) & {*_LOADERS}:
+                    yield Use(node, name if isinstance(name, str) else "", kernel, load, load)
+                elif set(loaders) & {*_IMPORTERS} and isinstance(name, str):
+                    is_python = self.project.locate(module_of(load).path, name) is not None
+                    yield from () if is_python else self._named(node, name, kernel)
+
+    def _named(self, node: ast.expr, extension: str, kernel: str) -> Iterator[Use]:
+        if extension.partition(".")[0] not in {*_LIBRARIES, "builtins", ""}:
+            build = self._declared.get(extension.rpartition(".")[2])
+            yield Use(node, extension, kernel, node, build)
+
+    def importers(self) -> list[Module]:
+        """The files that may hold an extension, found without parsing the others."""
+        words = ("cpp_extension", "ctypes", *self._declared)
+        tree = self.project.tree
+        paths = [path for word in words for path in self.project.files_with(word)]
+        paths += [path for path in tree.files if _COMPILED_IMPORT.search(tree.raw(path))]
+        return list(filter(None, map(self.project.module, dict.fromkeys(paths))))
 
     def _star_imports(self, name: ast.Name) -> list[ast.alias]:
         """`from ._C import *`, for a name that nothing else explains."""

@@ -4,18 +4,20 @@ import ast
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress
 
 from . import legacy_kernels as legacy
 from . import values as v
-from .bindings import reaching, source_of
+from .bindings import reaching, sole_value, source_of
 from .dispatch import Dtypes, Sources
 from .extensions import Extensions, Use
-from .modules import Scope, body_scope, scope_of
+from .modules import Scope, body_scope, module_of, scope_of
 from .syntax import (
     Function,
+    arguments,
     constant,
     default_of,
+    dotted,
     find,
     last_name,
     parameters,
@@ -27,6 +29,7 @@ from .torch_ops import SHAPING
 
 _MAX_HELPER_DEPTH = 2
 _INTEGER_NAME = re.compile(r"(^|_)(targets?|labels?|index|indices|inds?|idxs?|ids|lengths?)$")
+_ALLOCATOR = re.compile(r"new|(new_)?(empty|zeros|ones|full)(_like)?|zero_|fill_|clone|\w*Tensor")
 _BUFFER_NAME = re.compile(r"(^|_)(out|outputs?|buf|buffer|results?|dst|dest)$")
 
 
@@ -38,6 +41,25 @@ class KernelCall:
     tensors: list[ast.expr]
     """The arguments that may be tensors."""
     known: legacy.Legacy | None = None
+    has_signature: bool = False
+    """Whether `tensors` is certain."""
+
+    @property
+    def floating(self) -> list[ast.expr]:
+        return [given for given in self.tensors if not _INTEGER_NAME.search(last_name(given))]
+
+    @property
+    def may_write(self) -> bool:
+        """Whether a result may come back through an argument."""
+        if self.known:
+            return bool(self.known.buffers)
+        makers = (getattr(sole_value(given), "func", given) for given in self.tensors)
+        return (
+            isinstance(parent(self.call), ast.Expr)
+            or self.use.kernel.endswith(("_", "inplace"))
+            or any(_BUFFER_NAME.search(last_name(given)) for given in self.tensors)
+            or any(_ALLOCATOR.fullmatch(last_name(maker)) for maker in makers)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,10 +215,43 @@ class Kernels:
                     found += self._calls(site.callee, depth + 1)
         return found
 
-    def _kernel(self, call: ast.Call) -> KernelCall | None:
-        use = self.extensions.use(call.func)
-        if use is None:
+    def _c_call(self, call: ast.Call, use: Use) -> KernelCall | None:
+        """Nothing checks a pointer's dtype: half data would be read as floats, past its end."""
+        if "data_ptr" not in module_of(call).attributes:
             return None
+        inner = [c for given in call.args for c in find(ast.Call, sole_value(given))]
+        tensors = [owner for c in inner if (owner := receiver(c, "data_ptr"))]
+        # Else a helper of the project's takes the addresses.
+        tensors = tensors or [c.args[0] for c in inner if c.args and self.flow.calls.resolved(c)]
+        read = self.sources.dispatch(use)
+        if not (tensors or read):
+            return None
+        return KernelCall(call, use, read.dtypes if read else Dtypes.UNKNOWN, tensors)
+
+    def direct_calls(self) -> list[KernelCall]:
+        """The calls of kernels that no autograd Function makes."""
+        project = self.flow.project
+        inside = {k.call for f in self.functions for k in f.calls + f.backward_calls}
+        names = [*self.sources.kernel_names(), *legacy.KERNELS]
+        modules = [module for name in names for module in project.search(name, r"\b{}(\(| as )")]
+        scopes = (s for m in unique(modules + self.extensions.importers()) for s in m.scopes)
+        calls = (
+            call
+            for scope in scopes
+            if not (scope.owner_class and self.flow.classes.is_autograd_function(scope.owner_class))
+            for call in scope.calls
+            if call not in inside and dotted(call.func) and arguments(call)
+        )
+        return list(filter(None, map(self._kernel, calls)))
+
+    def _kernel(self, call: ast.Call) -> KernelCall | None:
+        named = filter(None, [self.extensions.use(call.func)])
+        uses = chain(named, self.extensions.indirect_uses(call.func))
+        return next(filter(None, (self._kernel_of(call, use) for use in uses)), None)
+
+    def _kernel_of(self, call: ast.Call, use: Use) -> KernelCall | None:
+        if use.takes_pointers:
+            return self._c_call(call, use)
         known = legacy.KERNELS.get(use.kernel)
         if not (known and legacy.fits(use.kernel, call)) or not (
             use.kernel in legacy.DISTINCTIVE or use.looks_compiled
@@ -209,13 +264,14 @@ class Kernels:
             # A fork may have taught the kernel half precision.
             takes_half = known.takes_half or (read is not None and read.dtypes is Dtypes.UNIFORM)
             dtypes = Dtypes.UNIFORM if takes_half else Dtypes.FP32
-            return KernelCall(call, use, dtypes, call.args[: known.tensors], known)
+            return KernelCall(call, use, dtypes, call.args[: known.tensors], known, True)
         tensors = [a for a in call.args if not isinstance(a, ast.Constant)]
-        if read and len(read.tensors) >= len(call.args) and any(read.tensors):
+        has_signature = bool(read and len(read.tensors) >= len(call.args) and any(read.tensors))
+        if read and has_signature:
             tensors = list(compress(call.args, read.tensors))
         tensors += [keyword.value for keyword in call.keywords]
         if read:
-            return KernelCall(call, use, read.dtypes, tensors)
+            return KernelCall(call, use, read.dtypes, tensors, None, has_signature)
         if use.kernel in legacy.DISTINCTIVE:
             # A relative of the known kernel, with other arguments. Each of them takes fp32.
             return KernelCall(call, use, Dtypes.UNIFORM, tensors)

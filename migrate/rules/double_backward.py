@@ -3,7 +3,7 @@
 import ast
 
 from .. import codes
-from ..analysis.batchnorm import Networks, Seen
+from ..analysis.batchnorm import Networks, Seen, may_build_graphs
 from ..analysis.modules import module_of, text_of
 from ..analysis.passes import Passes
 from ..analysis.syntax import argument, constant, dotted, last_name
@@ -15,12 +15,12 @@ _CURES = (
     ("register_float_function", r"""{}\([\w.]+,\s*["']batch_norm"""),
     ("convert_batchnorm", r"ampmigrate\.compat"),
 )
-_DANGER = "a second derivative through batchnorm is unsafe in half precision"
+_DANGER = "a second derivative through batchnorm or instance norm is unsafe in half precision"
 
 
 def run_batchnorm_in_fp32(hazards: Hazards, fate: Fate) -> None:
     project = hazards.project
-    if not project.files_with("create_graph"):
+    if not may_build_graphs(project):
         return
     cured = {module.path for cure in _CURES for module in project.search(*cure)}
     if cured and cured & project.import_closure(fate.setup.modules):

@@ -4,6 +4,7 @@ import ast
 
 from .. import codes
 from ..analysis import values as v
+from ..analysis.batchnorm import may_build_graphs
 from ..analysis.bindings import sole_value
 from ..analysis.dispatch import Dtypes
 from ..analysis.flow import Flow
@@ -48,12 +49,12 @@ def give_kernels_fp32(hazards: Hazards, kernels: Kernels, functions: list[Kernel
 
 
 def _is_cast_already(kernels: Kernels, function: KernelFunction) -> bool:
-    if _casts_inputs(function.forward):
+    if casts_inputs(function.forward):
         return True
     widened = {
         last_name(owner)
         for call in body_scope(function.forward).calls
-        if (owner := _widened(call)) is not None
+        if (owner := widened_tensor(call)) is not None
     }
     if widened.issuperset(parameter.arg for parameter in function.inputs):
         return True
@@ -69,12 +70,13 @@ def _gives_fp32(call: ast.Call, function: KernelFunction) -> bool:
     given = [a for p, a in zip(declared, call.args, strict=False) if p in function.inputs]
     # The decorator casts the caller's own arguments, not what a layer makes of them.
     return bool(given) and all(
-        _widened(sole_value(each)) is not None or (_casts_inputs(caller.node) and origins(each))
+        widened_tensor(sole_value(each)) is not None
+        or (casts_inputs(caller.node) and origins(each))
         for each in given
     )
 
 
-def _widened(expression: ast.expr) -> ast.expr | None:
+def widened_tensor(expression: ast.expr) -> ast.expr | None:
     """`x` in `x.float()`, also with `.contiguous()` before or after."""
     expression = receiver(expression, "contiguous") or expression
     is_cast = receiver(expression, "float") or (
@@ -90,7 +92,7 @@ def _is_cast(wrapper: ast.expr) -> bool:
     return "cast_inputs" in keywords or last_name(getattr(wrapper, "func", wrapper)) in _OWN_CASTS
 
 
-def _casts_inputs(function: ast.AST) -> bool:
+def casts_inputs(function: ast.AST) -> bool:
     return isinstance(function, Function) and any(map(_is_cast, function.decorator_list))
 
 
@@ -123,7 +125,7 @@ def _cast(hazards: Hazards, kernels: Kernels, function: KernelFunction, reason: 
         if not is_native and hazards.options.strategy == "native":
             return "plain torch has no safe cast for its arguments"
         for application in applications:
-            _wrap(hazards, application, is_native)
+            wrap_in_cast(hazards, application, is_native)
     message = f"{reason}, so `{function.kind.name}` now gets fp32 inputs under autocast"
     outcome: Outcome = "native" if is_native else "shim"
     hazards.report(codes.KERNEL_GETS_FP32, outcome, function.kind, message)
@@ -164,7 +166,7 @@ def _is_twice_differentiable(hazards: Hazards, function: KernelFunction) -> bool
     return (
         not function.backward_calls
         or any(receiver(call, "apply") for call in backward.calls)
-        or bool(hazards.project.files_with("create_graph"))
+        or bool(may_build_graphs(hazards.project))
     )
 
 
@@ -186,7 +188,7 @@ def _decorate(hazards: Hazards, function: KernelFunction) -> None:
             add_custom_decorators(hazards.edits, hazards.spell, None, backward)
 
 
-def _wrap(hazards: Hazards, application: ast.Attribute, is_native: bool) -> None:
+def wrap_in_cast(hazards: Hazards, application: ast.expr, is_native: bool) -> None:
     if is_native:
         options = _options(hazards, application)
         hazards.edits.replace(application, "torch.amp.custom_fwd(", application, f", {options})")

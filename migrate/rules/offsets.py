@@ -5,7 +5,7 @@ import re
 
 from .. import codes
 from ..analysis import values as v
-from ..analysis.bindings import reaching, source_of
+from ..analysis.bindings import fillings, reaching, source_of
 from ..analysis.flow import is_self
 from ..analysis.kernels import KernelFunction, Kernels, origins
 from ..analysis.legacy_kernels import KERNELS
@@ -18,6 +18,7 @@ from ..analysis.syntax import (
     call_of,
     find,
     last_name,
+    parent,
     receiver,
     statement_of,
     unique,
@@ -30,6 +31,7 @@ from .islands import is_protected
 _TORCHVISION = re.compile(r"torchvision\.ops\.(\w+\.)?(deform_conv2d|DeformConv2d)")
 _DCN_V2 = re.compile(r"(?!ampmigrate\.)(.*\.)?dcn_v2\.(dcn_v2_conv|DCNv2)")
 _HAS_WEIGHTS = re.compile(r"Conv|Linear|Sequential|Module$")
+_HOLDS_LAYERS = re.compile(r"\.Module(List|Dict)$")
 _NO_VALUES = re.compile(r"^(size|dim|new|new_\w+|\w+_like)$")
 _ELEMENTWISE = SHAPING | {"sigmoid", "tanh", "relu", "exp", "clamp", "float", "size"}
 _MAX_DEPTH = 3
@@ -67,18 +69,63 @@ class Offsets:
         modules = filter(None, map(project.module, unique(paths)))
         kinds = (kind for module in modules for kind in module.classes if _may_deform(kind))
         methods = (method for kind in kinds for method in body_scope(kind).inner)
-        offsets = [self._offsets(c) for method in methods for c in method.calls]
-        for layer in unique(c for given in offsets if given for c in self._layers(given, set())):
+        calls = [call for method in methods for call in method.calls]
+        offsets = filter(None, map(self._offsets, calls))
+        layers = unique(layer for given in offsets for layer in self._layers(given, set()))
+        if self.with_torchvision and self.hazards.options.device != "cuda":
+            for call in calls:
+                if any(map(_TORCHVISION.fullmatch, self._outside_names(call))):
+                    self._widen_for_cpu(call, layers)
+        for layer in layers:
             if not is_protected(layer):
                 self._protect(layer)
+
+    def _widen_for_cpu(self, call: ast.Call, offset_layers: list[ast.Call]) -> None:
+        """torchvision casts for itself under CUDA autocast only."""
+        hazards = self.hazards
+        if hazards.has_half_weights or not hazards.is_editable(module_of(call)):
+            return
+        is_function = any(name.endswith("deform_conv2d") for name in self._outside_names(call))
+        given = [argument(call, 0, "input")]
+        for each in argument(call, 1, "offset"), argument(call, 7 if is_function else 2, "mask"):
+            layers = self._layers(each, set()) if each else []
+            given += [each] if any(layer not in offset_layers for layer in layers) else []
+        for tensor in given:
+            if tensor and not isinstance(tensor, ast.Starred) and not receiver(tensor, "float"):
+                hazards.edits.call_method(tensor, ".float()")
+
+    def _outside_names(self, call: ast.Call) -> list[str]:
+        """Of the library's function or layer whose code this call runs."""
+        values, classes = self._callees(call), self.flow.classes
+        kinds = [x.node for x in values if isinstance(x, v.Instance)]
+        kinds = [kind for kind in kinds if not classes.method(kind, "forward")]
+        if owner := receiver(call, "forward"):
+            kinds += [x.node for x in self.flow.values(owner) if isinstance(x, v.Super)]
+        bases = [base for kind in kinds for base in classes.outside_bases(kind)]
+        # A call of a class makes a layer, and does not run one.
+        functions = [n for n in self.flow.externals(call.func) if n.rpartition(".")[2].islower()]
+        return functions + self.flow.makers(values) + bases
+
+    def _callees(self, call: ast.Call) -> list[v.Value]:
+        """What the called object may be, also as an item of a `ModuleList` or `ModuleDict`."""
+        found = list(self.flow.values(call.func))
+        for holder in [x.base for x in found if isinstance(x, v.Member)]:
+            makers = self.flow.makers([holder])
+            if not (isinstance(holder, v.Returned) and any(map(_HOLDS_LAYERS.search, makers))):
+                continue
+            found += self.flow.items(x for a in holder.call.args for x in self.flow.values(a))
+            for target in getattr(parent(holder.call), "targets", ()):
+                if isinstance(target, ast.Name | ast.Attribute):
+                    added = fillings(target, scope_of(target))
+                    found += [x for layer in added for x in self.flow.values(layer)]
+        return found
 
     def _offsets(self, call: ast.Call, depth: int = 0) -> ast.expr | None:
         if call in self._given:
             return self._given[call]
         if len(arguments(call)) < 2 or depth > _MAX_DEPTH:
             return None
-        values = self.flow.values(call.func)
-        outside = self.flow.externals(call.func) + self.flow.makers(values)
+        outside = self._outside_names(call)
         if any(map(_DCN_V2.fullmatch, outside)) or (
             self.with_torchvision and any(map(_TORCHVISION.fullmatch, outside))
         ):
@@ -118,7 +165,7 @@ class Offsets:
 
     def _class_names(self, call: ast.Call) -> list[str]:
         """Of torch's layers that the called object may be, or inherit from."""
-        values = self.flow.values(call.func)
+        values = self._callees(call)
         kinds = [value.node for value in values if isinstance(value, v.Instance)]
         bases = [base for kind in kinds for base in self.flow.classes.outside_bases(kind)]
         return [name for name in self.flow.makers(values) + bases if name.startswith("torch.nn.")]

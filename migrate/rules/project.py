@@ -12,6 +12,7 @@ from ..analysis.references import Reference
 from ..analysis.setups import is_cast
 from ..options import Options
 from .casts import Casts
+from .direct_kernels import cast_direct_calls
 from .double_backward import run_batchnorm_in_fp32
 from .fates import Fate, spread_fallbacks
 from .hazards import Hazards
@@ -90,6 +91,10 @@ def _kernels(
         if is_migrated or any(kernel.use in stand_ins.moved for kernel in function.calls)
     ]
     give_kernels_fp32(hazards, kernels, functions)
+    if is_migrated:
+        replaced = {use.kernel for use in stand_ins.moved}
+        calls = [k for k in kernels.direct_calls() if not (k.known and k.use.kernel in replaced)]
+        cast_direct_calls(hazards, calls)
     Offsets(hazards, kernels, functions, with_torchvision=is_migrated).predict_in_fp32()
     for fate in hazards.migrated:
         run_batchnorm_in_fp32(hazards, fate)
