@@ -41,7 +41,8 @@ def describe(func: Any) -> Op:
         frozenset(
             each.name for each in written if each.kwarg_only or family in _REPLACES_ITS_DESTINATION
         ),
-        func.is_view or short in ("_unsafe_view", "set_"),
+        # lift_fresh, of torch.tensor and torch.from_numpy, is where such a tensor begins.
+        (func.is_view and short != "lift_fresh") or short in ("_unsafe_view", "set_"),
         short.startswith("_foreach_"),
     )
 

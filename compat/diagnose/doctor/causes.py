@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from .. import events
 from .calls import Call
@@ -135,8 +136,9 @@ def _mask_out_of_range(call: Call, floating: list[Tensor], result: Tensor) -> Ca
         return None
     constant = f" {max(large, key=abs):g}" if large else ""
     return Cause(
-        f"The mask constant{constant} is out of range for {dtype_name(result.dtype)} here, and"
-        " became -inf. A row that is masked everywhere then gives NaN.",
+        f"The mask constant{constant} is out of range, and became -inf:"
+        f" {dtype_name(result.dtype)} ends at"
+        f" {torch.finfo(result.dtype).min:g}. A row that is masked everywhere then gives NaN.",
         "Mask with `scores.masked_fill(mask, torch.finfo(scores.dtype).min)`, or apply the mask and"
         " the softmax in float32.",
         next((each for each in floating if extremes(each)[0] <= -_MASK_SIZE), None),
@@ -154,6 +156,12 @@ def _outside_the_domain(
     is_negative_power = family == "pow" and any(each < 0 for each in call.scalars())
     if (family in _LOGARITHMS | _DIVISIONS or is_negative_power) and not operand.all():
         action = "takes the logarithm of 0" if family in _LOGARITHMS else "divides by 0"
+        if call.node is not None and not isinstance(call.node, BackwardCFunction):
+            return Cause(
+                f"The derivative of this line {action}, as those of `sqrt` and `log` do at 0.",
+                "Keep its input away from 0, in float32: `x.float().clamp(min=1e-12)`.",
+                operand,
+            )
         if operand.dtype != torch.float16:
             return Cause(f"The op {action}.", "Add an epsilon, or clamp that operand.", operand)
         return Cause(

@@ -99,13 +99,14 @@ def _odd_ones(floating: list[Operand], where: Origin) -> list[Operand]:
 
 
 def _made_half_by_autocast(operand: Operand) -> bool:
-    return operand.dtype in _HALF and operand.origin is not None and operand.origin.autocast
+    origin = operand.half_since or operand.origin
+    return operand.dtype in _HALF and origin is not None and origin.autocast
 
 
 def _for_fp32_kernel(where: Origin, halves: list[Operand], is_custom: bool) -> Advice:
     names = " and ".join(each.label for each in halves[:3])
     cause = f"`{where.op}` cannot take {halves[0].dtype} here, and autocast does not cast for it."
-    if not is_custom:
+    if not is_custom or (where.op or "").startswith("torchvision."):
         return cause, f"Call `.float()` on {names} first."
     return cause, (
         f"Call `.float()` on {names} before the kernel. In an autograd Function, decorate `forward`"

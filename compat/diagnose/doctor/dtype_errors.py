@@ -50,6 +50,7 @@ class DtypeErrors:
         arguments = {**dict(zip(_parameter_names(function), args, strict=False)), **kwargs}
         autocast = autocast_applies(autocast_devices(), list(tensors_in(args)))
         name = resolve_name(function) or getattr(function, "__qualname__", str(function))
+        name = name.replace("torch.functional.", "torch.")  # as users write it
         where = Origin(name, self._sites.here(), autocast)
         self._keep(error, where, operands.describe(arguments, live_frames()), arguments)
 
@@ -84,6 +85,10 @@ def summary(error: BaseException) -> str:
 def _finding(
     error: Exception, where: Origin, found: list[Operand], sees_the_kernel: bool
 ) -> Finding:
+    for operand in found:
+        # A temporary of the failing line tells the user less than where its dtype came from.
+        if operand.half_since and operand.origin and operand.origin.site == where.site:
+            operand.origin, operand.half_since = operand.half_since, None
     cause, fix = dtype_advice.explain(str(error), where, found, sees_the_kernel)
     return Finding("dtype-error", summary(error), where, fix, cause, found)
 

@@ -11,12 +11,13 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from . import causes, operands
 from .calls import Call, tensors_in
 from .causes import Cause
-from .report import Finding
+from .report import Finding, Origin
 from .sites import live_frames
 from .values import HALF, dtype_name, is_finite, untraced, value_of
 
@@ -24,7 +25,12 @@ _UNINITIALISED = {
     "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided",
     "resize", "resize_as",
 }  # fmt: skip
-_CONSTANT = {"zeros", "zeros_like", "new_zeros", "zero", "ones", "ones_like", "new_ones"}
+_MAKES_NO_NEW_VALUES = {
+    "zeros", "zeros_like", "new_zeros", "zero", "ones", "ones_like", "new_ones", "relu", "clone",
+    "threshold_backward", "max_pool2d_with_indices", "cat", "stack", "index", "index_select",
+    "gather", "embedding", "neg", "abs", "tanh", "sigmoid", "bernoulli",
+    "_amp_foreach_non_finite_check_and_unscale",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -49,16 +55,29 @@ class NonFinite:
             "c10d"
         ):  # The latter are async.
             return
+        is_safe = _keeps_values_finite(call) and not any(value.taint for _, value in call.read)
         for tensor, value in call.made or call.written:
-            if call.op.family not in _CONSTANT and not is_finite(tensor):
+            if not is_safe and not is_finite(tensor):
                 value.taint = self._taint_for(call, tensor)
             elif value.taint and tensor.nbytes >= tensor.untyped_storage().nbytes():
                 value.taint = None
 
-    def reached(self, tensors: Iterable[Tensor], place: str) -> None:
-        """`tensors` are losses or weights, which must be finite."""
-        if taint := first_taint(tensors):
-            self.report(taint, f"It reached {place}.")
+    def check_weights(self, weights: list[Tensor], unwatched_step: Origin | None) -> None:
+        if taint := first_taint(weights):
+            self.report(taint, "It reached the weights.")
+        elif unwatched_step and not self._reported:
+            spoilt = next((weight for weight in weights if not is_finite(weight)), None)
+            if spoilt is not None:
+                self._reported = True
+                finding = Finding(
+                    "non-finite",
+                    "The optimizer's step left a float32 weight that is not finite.",
+                    unwatched_step,
+                    "Lower the learning rate, clip the gradients, and keep eps above 0.",
+                    "Its gradients were finite, so the update overflowed or divided by 0.",
+                    operands.describe({"weight": spoilt}, live_frames()),
+                )
+                self._report(finding)
 
     def reached_the_loss(self, loss: Tensor) -> None:
         # torch's recipe for a gradient penalty lets a scaled overflow into the loss, and skips.
@@ -107,6 +126,12 @@ class NonFinite:
         if cause.is_always_a_fault:
             self.report(taint, "")
         return taint
+
+
+def _keeps_values_finite(call: Call) -> bool:
+    if call.op.family == "_to_copy":
+        return call.read[0].tensor.dtype in HALF and call.made[0].tensor.dtype == torch.float32
+    return call.op.family in _MAKES_NO_NEW_VALUES
 
 
 def first_taint(tensors: Iterable[Tensor]) -> Taint | None:

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from torch import Tensor
-
 from ..events import Step
-from .non_finite import Taint, first_taint
+from .non_finite import Taint
 from .report import Finding, Origin
 from .sites import Sites
 
@@ -34,8 +32,8 @@ class Overflows:
         self._scale = scale
         self._first_scale = self._first_scale or scale
 
-    def before_step(self, gradients: list[Tensor]) -> None:
-        self._taint = first_taint(gradients)
+    def before_step(self, taint_of_gradients: Taint | None) -> None:
+        self._taint = taint_of_gradients
 
     def after_step(self, step: Step) -> None:
         key = id(step.optimizer)

@@ -61,6 +61,7 @@ class Operand:
     dtype: str
     shape: list[int]
     origin: Origin | None
+    half_since: Origin | None = None
     is_weight: bool = False
     is_destination: bool = False
     odd: bool = False
@@ -71,7 +72,8 @@ class Operand:
 
     def as_json(self) -> dict[str, Any]:
         plain = {key: vars(self)[key] for key in ("name", "variable", "dtype", "shape", "odd")}
-        return {**plain, "origin": self.origin and self.origin.as_json()}
+        origins = {"origin": self.origin, "half_since": self.half_since}
+        return {**plain, **{key: each and each.as_json() for key, each in origins.items()}}
 
 
 @dataclass
@@ -107,6 +109,8 @@ class Finding:
         for operand in self.operands:
             if operand.odd and operand.origin:
                 lines += _place("made by", operand.origin, f"{operand.name}: ")
+            if operand.odd and operand.half_since:
+                lines += _place("half by", operand.half_since, f"{operand.name}: ")
         for label, text in (("cause", self.cause), ("fix", self.fix)):
             indents = {"initial_indent": f"  {label:<9}", "subsequent_indent": " " * 11}
             lines += textwrap.wrap(text or "", 100, break_long_words=False, **indents)  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,7 +17,7 @@ from .calls import Call
 from .report import Finding, Kind, Origin
 from .scaling import LossScaling, factor_of, scaling_of
 from .sites import Site, Sites, live_frames
-from .values import Scaling
+from .values import Scaling, value_of
 
 _CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
 _NORMS = {"linalg_vector_norm", "norm", "pow", "dot"}
@@ -67,15 +67,29 @@ class ScalerMisuse:
             Scaling.SCALED in value.scaling for _, value in call.written or call.read
         ):
             self._norm_was_taken |= call.op.family in _NORMS
-            if call.written and self._clips_wrongly(call):
-                self._found(
-                    "clip-while-scaled",
-                    f"Gradients are clipped while they are still {self._scaling.scale:g} times"
-                    " their true size, so the threshold is that much too small.",
-                    "Call `scaler.unscale_(optimizer)` before clipping. With Apex, clip"
-                    " `amp.master_params(optimizer)` after the `scale_loss` block.",
-                    call.origin,
-                )
+            if self._clips_wrongly(call):
+                # A clipped copy matters only if it becomes the gradient.
+                for _, value in call.made:
+                    value.clipped_while_scaled = call.origin
+                if call.written:
+                    self._clipped(call.origin)
+            elif call.op.family == "copy":
+                self._check_for_clipped_copies(tensor for tensor, _ in call.read)
+
+    def _check_for_clipped_copies(self, gradients: Iterable[Tensor]) -> None:
+        for gradient in gradients:
+            if where := value_of(gradient).clipped_while_scaled:
+                self._clipped(where)
+
+    def _clipped(self, where: Origin) -> None:
+        self._found(
+            "clip-while-scaled",
+            f"Gradients are clipped while they are still {self._scaling.scale:g} times their true"
+            " size, so the threshold is that much too small.",
+            "Call `scaler.unscale_(optimizer)` before clipping. With Apex, clip"
+            " `amp.master_params(optimizer)` after the `scale_loss` block.",
+            where,
+        )
 
     def _clips_wrongly(self, call: Call) -> bool:
         family = call.op.family
@@ -136,6 +150,8 @@ class ScalerMisuse:
         stage = state["stage"].name if state else "READY"
         if stage == "STEPPED":
             self._missing_update()
+        if stage == "READY":
+            self._check_for_clipped_copies(gradients_of(optimizer))
         scale = scaler._init_scale if scaler._scale is None else self._scaling.scale
         if stage == "READY" and scale != 1 and Scaling.TRUE in scaling_of(gradients_of(optimizer)):
             site = self._scaling.last_backward.get(Scaling.TRUE) or self._sites.here()

@@ -14,13 +14,13 @@ from .. import events
 from .calls import Call
 from .casting import Casting
 from .dtype_errors import DtypeErrors, summary
-from .non_finite import NonFinite
+from .non_finite import NonFinite, first_taint
 from .overflows import Overflows
-from .report import Finding, Report
+from .report import Finding, Origin, Report
 from .scaler_misuse import ScalerMisuse, gradients_of
 from .scaling import LossScaling
 from .tracer import Tracer
-from .values import Scaling, untraced
+from .values import HALF, Scaling, untraced, value_of
 
 _READS = {"item", "tolist", "numpy", "__array__", "__float__", "__format__", "__repr__"}
 _TESTS = {"isnan", "isinf", "isfinite"}
@@ -134,13 +134,23 @@ class Session(events.Listener):
     def before_step(self, step: events.Step) -> None:
         with untraced():
             self._misuse.before_step(step)
-            self.overflows.before_step(gradients_of(step.optimizer))
+            taint = first_taint(gradients_of(step.optimizer))
+            self.overflows.before_step(taint)
+            self.tracer.trusts_the_optimizer = taint is None and _is_torchs_in_fp32(step)
 
     def after_step(self, step: events.Step) -> None:
         with untraced():
+            unwatched = None
+            if self.tracer.trusts_the_optimizer and not step.skipped:
+                unwatched = Origin(
+                    f"{type(step.optimizer).__name__}.step", self.tracer.sites.here()
+                )
+                for param in step.params():
+                    value_of(param).writes += param.grad is not None
+            self.tracer.trusts_the_optimizer = False
             self._misuse.after_step(step)
             self.overflows.after_step(step)
-            self._non_finite.reached(step.params(), "the weights")
+            self._non_finite.check_weights(step.params(), unwatched)
         self.dtype_errors.last = None
         self._steps[id(step.optimizer)] += 1
         self.report.steps = max(self._steps.values())
@@ -149,3 +159,8 @@ class Session(events.Listener):
 
     def scale_updated(self, scaler: Any) -> None:
         self._misuse.scale_updated()
+
+
+def _is_torchs_in_fp32(step: events.Step) -> bool:
+    is_torchs = type(step.optimizer).__module__.startswith("torch.optim.")
+    return is_torchs and not any(param.dtype in HALF for param in step.params())

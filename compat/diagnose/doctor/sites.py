@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-Frames = Iterable[tuple[FrameType, int]]  # Innermost first, each with its line.
+Frames = Iterable[
+    tuple[FrameType, int]
+]  # Innermost first, each with its line or 0 for the current.
 
 _PLUMBING = (os.path.dirname(torch.__file__) + os.sep, str(Path(__file__).parents[2]) + os.sep)
 _NODES_REMEMBERED = 1 << 17
@@ -43,7 +45,6 @@ class Owner(Enum):
     LIBRARY = auto()
     PLUMBING = auto()  # torch, the standard library and ourselves
     ENGINE = auto()  # where a backward pass begins
-    APPLY = auto()  # where a custom Function begins
 
 
 class _Code(NamedTuple):
@@ -56,15 +57,18 @@ _codes: dict[int, _Code] = {}
 
 
 def owner_of(frame: FrameType) -> Owner:
-    return (_codes.get(id(frame.f_code)) or _classify(frame)).owner
+    return _info(frame).owner
+
+
+def _info(frame: FrameType) -> _Code:
+    return _codes.get(id(frame.f_code)) or _classify(frame)
 
 
 def _classify(frame: FrameType) -> _Code:
     code = frame.f_code
     file = code.co_filename
     if file.startswith(_PLUMBING):
-        special = {"_engine_run_backward": Owner.ENGINE, "apply": Owner.APPLY}
-        owner = special.get(code.co_name, Owner.PLUMBING) if "autograd" in file else Owner.PLUMBING
+        owner = Owner.ENGINE if code.co_name == "_engine_run_backward" else Owner.PLUMBING
     elif "site-packages" in file or "dist-packages" in file:
         owner = Owner.LIBRARY
     elif file.startswith((sysconfig.get_path("stdlib"), "<frozen")):
@@ -84,7 +88,7 @@ def _classify(frame: FrameType) -> _Code:
 def live_frames() -> Iterator[tuple[FrameType, int]]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        yield frame, frame.f_lineno
+        yield frame, 0
         frame = frame.f_back
 
 
@@ -101,45 +105,49 @@ class Sites:
 
     def of_op(self, node: Any) -> Site:
         """For the op being dispatched, whose own node autograd has just numbered."""
-        site, in_function = self._walk(live_frames(), node)
+        site = self.of_frames(live_frames(), node)
         number = torch._C._autograd._get_sequence_nr()
         if number != self._next_number:
-            maker = self._walk(_outside_functions(), node)[0] if in_function else site
-            # Nodes in between were made after the previous op, as for a write to a view.
+            is_ordinary = number == self._next_number + 1 and torch.is_grad_enabled()
+            # A custom Function gets its node first, and then runs without gradients.
+            frames = None if is_ordinary else _outside_function()
+            applied = self.of_frames(frames, node) if frames else None
             for each in range(max(self._next_number, number - 8), number):
+                # Nodes in between were made after the previous op, as for a write to a view.
+                maker = applied or (site if each == number - 1 else self._previous)
                 self._numbers[each % _NODES_REMEMBERED] = each
-                self._makers[each % _NODES_REMEMBERED] = (
-                    maker if each == number - 1 else self._previous
-                )
+                self._makers[each % _NODES_REMEMBERED] = maker
             self._next_number = number
         self._previous = site
         return site
 
+    def pass_over(self) -> None:
+        """For an op of no interest. It may still be the first inside a custom Function."""
+        made = torch._C._autograd._get_sequence_nr() - self._next_number
+        if made == 1 and torch.is_grad_enabled():
+            self._next_number += 1
+        elif made:
+            self.of_op(torch._C._current_autograd_node())
+
     def here(self) -> Site:
-        return self._walk(live_frames(), torch._C._current_autograd_node())[0]
+        return self.of_frames(live_frames(), torch._C._current_autograd_node())
 
     def of_frames(self, frames: Frames, node: Any) -> Site:
-        return self._walk(frames, node)[0]
-
-    def _walk(self, frames: Frames, node: Any) -> tuple[Site, bool]:
         forward = None if node is None else self._maker_of(node)
         user = library = None
         modules = []
-        in_function = False
         for frame, line in frames:
-            owner, is_module_method, code = _codes.get(id(frame.f_code)) or _classify(frame)
+            owner, is_module_method, code = _info(frame)
             if is_module_method:
                 modules.append(frame)
             if owner is Owner.PLUMBING:
                 continue
             if owner is Owner.ENGINE and forward is not None:
                 break  # The line that called backward() says less than the forward line.
-            if owner is Owner.APPLY:
-                in_function = True
-            elif owner is Owner.USER and user is None:
-                user = Site(code.co_filename, line)
+            if owner is Owner.USER and user is None:
+                user = Site(code.co_filename, line or frame.f_lineno)
             elif owner is Owner.LIBRARY and user is None and library is None:
-                library = Site(code.co_filename, line)
+                library = Site(code.co_filename, line or frame.f_lineno)
         shown = user or forward or library or Site("", 0)
         site = Site(
             shown.file,
@@ -149,7 +157,7 @@ class Sites:
             None if node is None else node.name(),
             forward,
         )
-        return self._interned.setdefault(site, site), in_function
+        return self._interned.setdefault(site, site)
 
     def _maker_of(self, node: Any) -> Site | None:
         number = node._sequence_nr()
@@ -178,8 +186,10 @@ class Sites:
             self._paths[id(module)] = path, weakref.ref(module, forget)
 
 
-def _outside_functions() -> Frames:
-    """The stack from the innermost `Function.apply` outwards."""
+def _outside_function() -> Frames | None:
+    """The stack from the call of `apply` outwards, if a Function's `forward` is running."""
     frames = list(live_frames())
-    first = next(i for i, (frame, _) in enumerate(frames) if owner_of(frame) is Owner.APPLY)
-    return frames[first:]
+    for depth, (frame, _) in enumerate(frames):
+        if frame.f_code.co_name == "forward" and not _info(frame).is_module_method:
+            return frames[depth + 1 :]
+    return None

@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import get_worker_info
 
-from .calls import Call, Use, describe, tensors_in
+from .calls import Call, Op, Use, describe, tensors_in
 from .report import Origin
 from .sites import Sites
-from .values import value_of
+from .values import HALF, value_of
 
 _DEVICES = ("cpu", "cuda", "xpu")
 
@@ -40,11 +40,18 @@ def autocast_applies(devices: list[str], tensors: list[Tensor]) -> bool:
     return bool(devices) and (not tensors or any(t.device.type in devices for t in tensors))
 
 
+def _updates_weights(op: Op) -> bool:
+    """Within a step: neither the scaler's work nor a closure's forward or backward pass."""
+    in_a_pass = torch.is_grad_enabled() or torch._C._current_autograd_node() is not None
+    return not (in_a_pass or op.family.startswith("_amp_"))
+
+
 class Tracer:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.sites = Sites()
         self.saw_an_op = False
+        self.trusts_the_optimizer = False  # and so spares its many small ops
         self.function = ""  # the name of the torch function that the user is calling
 
     def install(self, undo: ExitStack) -> None:
@@ -55,32 +62,35 @@ class Tracer:
         undo.enter_context(_Ops(self))
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._before(func, args, kwargs)
+        self.saw_an_op = True
+        op = describe(func)
+        is_routine = op.is_view or (self.trusts_the_optimizer and _updates_weights(op))
+        call = None if is_routine else self._call(op, args, kwargs)
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            self.observer.op_failed(call, error)
+            self.observer.op_failed(call or self._call(op, args, kwargs), error)
             raise
-        if call.op.is_view:
-            if call.op.family == "lift_fresh":  # torch.tensor and torch.from_numpy
-                call.read[0].value.origin = call.origin
+        if call is None:
+            self.sites.pass_over()
             return result
         for _, value in call.written:
             value.writes += 1
         if not call.written:
             call.made = [Use(tensor, value_of(tensor)) for tensor in tensors_in(result)]
-        for _, value in call.made:
+        for tensor, value in call.made:
             value.origin = value.origin or call.origin
+            if tensor.dtype in HALF and not call.origin.autocast and call.node is None:
+                halves = (each for given, each in call.read if given.dtype == tensor.dtype)
+                value.half_since = next((each.half_since or each.origin for each in halves), None)
         self.observer.op_ran(call)
         return result
 
-    def _before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        self.saw_an_op = True
-        op = describe(func)
+    def _call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         arguments = dict(zip(op.arguments, args, strict=False), **kwargs)
         read, written = [], []
         for name, argument in arguments.items():
-            for tensor in tensors_in(argument):
+            for tensor in (argument,) if type(argument) is Tensor else tensors_in(argument):
                 use = Use(tensor, value_of(tensor))
                 if name in op.written:
                     written.append(use)

@@ -32,7 +32,9 @@ class Scaling(Flag):
 
 @dataclass(slots=True)
 class Value:
-    origin: Origin | None = None  # the op that allocated it, and so chose its dtype
+    origin: Origin | None = None  # the op that allocated it
+    half_since: Origin | None = None  # if that op only passed on the half dtype of an earlier one
+    clipped_while_scaled: Origin | None = None
     writes: int = 0
     scaling: Scaling = Scaling.UNKNOWN
     taint: Taint | None = None
