@@ -49,11 +49,7 @@ def of_skip(row: Row) -> tuple[str, str]:
 def of_gradient_norm(row: Row) -> tuple[str, str]:
     old, new = row.original, row.migrated
     detail = _against("the gradient norm", new.gradient_norm, old.gradient_norm)
-    if new.scale and not new.gradient_norm < _FAR_OFF * old.gradient_norm:
-        if not new.through_scaler:
-            return detail, f"The step at {new.where} bypasses `scaler.step`, so nothing unscales."
-        return detail, "Gradients are still scaled: a backward pass follows `scaler.unscale_`."
-    if new.scale and new.gradient_norm * _FAR_OFF < old.gradient_norm:
+    if new.scale and new.gradient_norm * _FAR_OFF < old.gradient_norm and not _of_protocol(row):
         return detail, (
             "Gradients are clipped while still scaled (call `scaler.unscale_(optimizer)` first), or"
             " they are unscaled twice."
@@ -83,12 +79,24 @@ def of_weight_change(row: Row, quantity: str) -> tuple[str, str]:
 
 
 def _of_gradients(row: Row) -> str:
-    if row.migrated.scale and None in row.migrated.scales:
-        return "One backward pass is not scaled, so unscaling makes its gradients vanish."
-    return (
+    return _of_protocol(row) or (
         "Gradients are clipped, edited, zeroed or reduced differently, or part of the loss is"
-        " detached."
+        " detached. A clip before `scaler.unscale_` sees scaled values."
     )
+
+
+def _of_protocol(row: Row) -> str | None:
+    """A rule of GradScaler's that the migrated step is seen to break."""
+    new = row.migrated
+    if not new.uses_grad_scaler:
+        return None
+    if not new.through_scaler:
+        return f"The step at {new.where} bypasses `scaler.step`, which unscales the gradients."
+    if None in new.scales:
+        return "One backward pass is not scaled, so unscaling makes its gradients vanish."
+    if new.backward_after_unscale:
+        return "A backward pass follows `scaler.unscale_`, so its gradients stay scaled."
+    return None
 
 
 def _against(what: str, migrated: float | None, original: float | None) -> str:

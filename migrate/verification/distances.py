@@ -23,7 +23,7 @@ _BFLOAT16_FLOORS = {**_FLOORS, "loss": 0.01, "gradient_norm": 0.03, "gradient_di
 # A gap may be this many times the largest that the original shows against itself.
 _MARGIN = 4
 # Past these, the original no longer resembles itself, and nothing can be told from a gap.
-_CHAOS = {"loss": 0.05, "gradient_norm": 0.15, "gradient_direction": 0.5}
+_CHAOS = {"loss": 0.05, "gradient_norm": 0.15, "gradient_direction": 1.1}
 # A tensor with less of the gradient than this may hold nothing but rounding errors.
 _SIGNIFICANT_SHARE = 0.003
 

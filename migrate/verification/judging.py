@@ -19,6 +19,7 @@ _VARIATIONS = 3
 # More variations will not explain a gap this many times the allowed one.
 _HOPELESS = 20
 _FEWEST_JUDGED_STEPS = 5
+_UNRELATED_GRADIENTS = 0.2
 _USUAL_FIRST_SCALE = 2.0**16
 _LOWER_SCALE_ATTEMPTS = 2
 _LISTED_DTYPES = 3
@@ -42,6 +43,7 @@ class Judge:
         self._bfloat16 = bfloat16
         self._real_apex = _has_real_amp()
         self._max_scale: float | None = None
+        self._is_calibrated = False
         self._notes: list[str] = []
 
     def verdict(self) -> Verdict:
@@ -112,7 +114,7 @@ class Judge:
         variations: list[Run] = []
         while True:
             comparison = compare(original, migrated, variations, self._bfloat16)
-            found = comparison.divergence
+            found, self._is_calibrated = comparison.divergence, bool(variations)
             if found is None or len(variations) == _VARIATIONS:
                 return comparison
             if found.gap is None:
@@ -125,6 +127,10 @@ class Judge:
                 return comparison
             jitter = 2.0**-7 if self._bfloat16 else 2.0**-10
             variations.append(self._run_original("original, with other rounding", jitter))
+            if len(variations) == 1 and _starts_apart(original, variations[0]):
+                again = self._run_original("original, again")
+                if _starts_apart(original, again):
+                    raise Inconclusive(_too_nondeterministic(1))
 
     def _conclude(self, original: Run, migrated: Run, comparison: Comparison) -> Verdict:
         found = comparison.divergence
@@ -160,16 +166,12 @@ class Judge:
 
     def _why_too_noisy(self, original: Run, horizon: int) -> str:
         again = self._run_original("original, again")
-        if all(row.judged for row in compare(original, again, [again], False).rows):
+        if compare(original, again, [], bfloat16=False).divergence is None:
             return (
                 f"The script is too sensitive to rounding to judge: other roundings alone change"
                 f" step {horizon} beyond recognition. Try a lower learning rate or a checkpoint."
             )
-        return (
-            f"The script is too nondeterministic to judge: two runs of the original part by step"
-            f" {horizon}, with the same seeds. Look for randomness from the clock, the system,"
-            " threads or a generator of its own."
-        )
+        return _too_nondeterministic(horizon)
 
     def _caveats(self, original: Run, migrated: Run, comparison: Comparison) -> list[str]:
         notes = [f"The original ran on {'Apex' if self._real_apex else 'ampmigrate.compat'}."]
@@ -183,12 +185,14 @@ class Judge:
                 "One version overflowed at a step where the other just did not, so both were run"
                 f" again with the loss scale held at or below {self._max_scale:g}."
             )
-        first_scales = [run.steps[0].scale for run in (original, migrated) if run.steps]
-        if all(first_scales) and len(set(first_scales)) == 2:
+        old, new = (run.steps[0].scale if run.steps else None for run in (original, migrated))
+        if old and new and old != new:
+            notes.append(f"The loss scale starts at {new:g}, and at {old:g} in the original.")
+        if self._is_calibrated:
+            loss, norm = (_widest_allowance(comparison, each) for each in ("loss", "gradient_norm"))
             notes.append(
-                "The loss scale starts at {1:g}, and at {0:g} in the original.".format(
-                    *first_scales
-                )
+                f"Measured against the original's own reaction to rounding, the loss may differ by"
+                f" up to {loss:.1%}, and the gradient norm by up to {norm:.1%}."
             )
         accepted = list(comparison.accepted_dtypes)
         notes += [f"Judged by its effect alone: {each}." for each in accepted[:_LISTED_DTYPES]]
@@ -222,6 +226,27 @@ def _is_at_edge_of_overflow(comparison: Comparison, original: Run, migrated: Run
     usual_start = max(_USUAL_FIRST_SCALE, original.steps[0].scale or 1)
     starts_as_usual = (migrated.steps[0].scale or 1) <= usual_start
     return backs_off and starts_as_usual and 8 * _lowest_scale(migrated) >= _lowest_scale(original)
+
+
+def _starts_apart(original: Run, other: Run) -> bool:
+    """Noise this large, before any weight has moved, points to other data rather than rounding."""
+    rows = compare(original, other, [], bfloat16=False).rows
+    turns = (row.gaps["gradient_direction"] for row in rows if "gradient_direction" in row.gaps)
+    first = next(turns, None)
+    return first is not None and first.size > _UNRELATED_GRADIENTS
+
+
+def _too_nondeterministic(step: int) -> str:
+    return (
+        f"The script is too nondeterministic to judge: two runs of the original part by step {step},"
+        " with the same seeds. Look for randomness from the clock, the system, threads or a"
+        " generator of its own."
+    )
+
+
+def _widest_allowance(comparison: Comparison, quantity: str) -> float:
+    judged = (row.gaps for row in comparison.rows if row.judged)
+    return max((gaps[quantity].allowed for gaps in judged if quantity in gaps), default=0)
 
 
 def _lowest_scale(run: Run) -> float:

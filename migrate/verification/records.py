@@ -44,7 +44,9 @@ class Step:
     device: str
     half_weights: bool
     hyperparameters: list[dict[str, list[float]]]
+    uses_grad_scaler: bool
     through_scaler: bool
+    backward_after_unscale: bool
     skipped: bool
     losses: list[float]
     scales: list[float | None]

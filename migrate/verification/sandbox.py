@@ -80,8 +80,7 @@ class Sandbox:
             if path.name == "__pycache__":
                 continue
             if os.path.islink(path) and path not in self._code:
-                target = Path(os.path.realpath(path))
-                copy.symlink_to(self.path_of(target) if self._is_mirrored(target) else target)
+                copy.symlink_to(self.path_of(Path(os.path.realpath(path))))
             elif os.path.isdir(path) and (
                 path in self._folders or (is_inside and self._fits(path))
             ):
@@ -90,9 +89,6 @@ class Sandbox:
                 shutil.copy2(path, copy)
             else:
                 copy.symlink_to(path)
-
-    def _is_mirrored(self, path: Path) -> bool:
-        return path in self._folders or path.is_relative_to(self._project)
 
     def _takes_copy(self, path: Path) -> bool:
         if not path.is_file():

@@ -32,7 +32,7 @@ def start() -> None:
     on_exit(recorder.finish)
     real_apex.report_events()
     if settings["jitter"]:
-        variations.keep_master_weights(_forever)
+        variations.MasterSteps(_forever)
     if settings["max_scale"]:
         variations.limit_loss_scale(_forever, settings["max_scale"])
     wrap(_forever, torch.serialization, "_open_zipfile_writer", _announce_write)

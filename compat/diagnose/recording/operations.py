@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ...amp._masters import HALF_DTYPES
 from ..isolation import journal
-
-HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 _PRODUCTS = {
     *("linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm", "einsum"),
@@ -67,7 +66,7 @@ class Operations(TorchFunctionMode):
     def _note(self, name: str, kind: str, arguments: list[Any], output: Tensor) -> None:
         if kind == "product" and self._jitter and output.dtype in HALF_DTYPES:
             self._jitter(output)
-        node = output.grad_fn
+        node: Any = output.grad_fn
         if (node is None and kind != "product") or output.is_nested or output.is_meta:
             return
         operands = [

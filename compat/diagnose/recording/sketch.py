@@ -24,7 +24,8 @@ def sketch(tensors: Sequence[Tensor | None]) -> tuple[list[float], list[float]]:
     norms = []
     for index, tensor in enumerate(tensors):
         squares = 0.0
-        for number, chunk in enumerate(() if tensor is None else _flat(tensor).split(_CHUNK)):
+        chunks = () if tensor is None else torch.split(_flat(tensor), _CHUNK)
+        for number, chunk in enumerate(chunks):
             values = chunk.double()
             offset = zlib.crc32(f"{index} {number}".encode()) % _CHUNK
             signed = values * _signs(values.device)[offset : offset + len(values)]

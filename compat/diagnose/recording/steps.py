@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._patching import wrap
+from ...amp._masters import HALF_DTYPES
 from .. import events
 from ..exiting import stop_now
 from ..isolation import journal
-from .operations import HALF_DTYPES, Operations, graph_nodes
+from .operations import Operations, graph_nodes
 from .sketch import sketch
 
 _SCALE = "ampmigrate.scale"
@@ -35,6 +36,8 @@ class Recorder(events.Listener):
         self._count = 0
         self._optimizers: list[Any] = []
         self._backwards: list[dict[str, float | None]] = []
+        self._uses_grad_scaler = False
+        self._backwards_at_unscale: int | None = None
         self._in_backward = False
         self._weights: list[float] = []
         self._gradients: tuple[list[float], list[float]] | None = None
@@ -46,8 +49,12 @@ class Recorder(events.Listener):
         undo.enter_context(register_optimizer_step_pre_hook(self._before_inner_step))
 
     def loss_scaled(self, loss: Tensor, scaled: Tensor, scale: float, scaler: Any) -> None:
+        self._uses_grad_scaler |= scaler is not None
         if scaled.grad_fn is not None:
             scaled.grad_fn.metadata[_SCALE] = scale  # type: ignore[index]
+
+    def before_unscale(self, scaler: Any, optimizer: Any) -> None:
+        self._backwards_at_unscale = len(self._backwards)
 
     def before_step(self, step: events.Step) -> None:
         with self._unobserved():
@@ -76,7 +83,10 @@ class Recorder(events.Listener):
                 device=params[0].device.type,
                 half_weights=any(param.dtype in HALF_DTYPES for param in params),
                 hyperparameters=self._hyperparameters,
+                uses_grad_scaler=self._uses_grad_scaler,
                 through_scaler=step.scaler is not None,
+                backward_after_unscale=self._backwards_at_unscale
+                not in (None, len(self._backwards)),
                 skipped=step.skipped,
                 losses=[each["loss"] for each in self._backwards],
                 scales=[each["scale"] for each in self._backwards],
@@ -87,7 +97,7 @@ class Recorder(events.Listener):
                 operations=self._operations.take(),
                 where=journal.project_line(),
             )
-        self._backwards = []
+        self._backwards, self._backwards_at_unscale = [], None
         self._count += 1
         rank, world_size = _place_among_ranks()
         if self._count == 1:
@@ -105,8 +115,7 @@ class Recorder(events.Listener):
     def _before_inner_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> None:
         """The innermost optimizer sees the gradients after every unscaling, right or wrong."""
         step = events.current_step()
-        # A closure has yet to compute them.
-        if step is None or any(map(callable, [*args[1:], kwargs.get("closure")])):
+        if step is None or has_closure(args, kwargs):
             return
         with self._unobserved():
             gradient, norms = sketch([param.grad for param in step.params()])
@@ -143,6 +152,11 @@ class Recorder(events.Listener):
     def _unobserved(self) -> Iterator[None]:
         with torch._C.DisableTorchFunction(), torch.no_grad():
             yield
+
+
+def has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a step with these arguments has yet to compute its gradients."""
+    return any(map(callable, [*args[1:], kwargs.get("closure")]))
 
 
 def _listed(value: Any) -> list[Any]:

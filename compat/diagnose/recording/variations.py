@@ -9,9 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from ..._patching import wrap
+from ...amp._masters import HALF_DTYPES, cast_state
 from ..importing import after_import
+from .steps import has_closure
 
 
 def jitter(size: float, seed: int) -> Callable[[Tensor], None] | None:
@@ -33,16 +39,40 @@ def jitter(size: float, seed: int) -> Callable[[Tensor], None] | None:
     return move
 
 
-def keep_master_weights(undo: ExitStack) -> None:
-    """O3 also rounds each update into half weights. Running without that measures its effect."""
+class MasterSteps:
+    """Without master weights, each update is rounded too. Steps in float32 measure that effect.
 
-    def resolve(original: Any, opt_level: str, **overrides: Any) -> Any:
-        if opt_level == "O3":
-            overrides["master_weights"] = True
-        return original(opt_level, **overrides)
+    The masters are in the optimizer only while it steps, so the script sees no change.
+    """
 
-    name = "ampmigrate.compat.amp.frontend"
-    after_import(name, lambda: wrap(undo, sys.modules[name], "resolve", resolve))
+    def __init__(self, undo: ExitStack) -> None:
+        self._masters: dict[Tensor, Tensor] = {}
+        self._swapped: list[tuple[Any, list[Tensor], int, Tensor]] = []
+        undo.enter_context(register_optimizer_step_pre_hook(self._swap_in))
+        undo.enter_context(register_optimizer_step_post_hook(self._swap_out))
+
+    def _swap_in(self, optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+        if has_closure(args, kwargs):
+            return
+        for params in (group["params"] for group in optimizer.param_groups):
+            for index, param in enumerate(params):
+                if param.dtype not in HALF_DTYPES or param.grad is None:
+                    continue
+                master = self._masters.get(param)
+                if master is None or not torch.equal(master.to(param.dtype), param):
+                    master = self._masters[param] = param.detach().float()
+                master.grad, params[index] = param.grad.float(), master
+                optimizer.state[master] = optimizer.state.pop(param, {})
+                cast_state(optimizer, master)
+                self._swapped.append((optimizer, params, index, param))
+
+    def _swap_out(self, optimizer: Any, args: object, kwargs: object) -> None:
+        while self._swapped and self._swapped[-1][0] is optimizer:
+            _, params, index, param = self._swapped.pop()
+            master, params[index] = params[index], param
+            param.data.copy_(master)
+            master.grad = None
+            optimizer.state[param] = optimizer.state.pop(master)
 
 
 def limit_loss_scale(undo: ExitStack, limit: float) -> None:

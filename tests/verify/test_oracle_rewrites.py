@@ -1,0 +1,21 @@
+"""`verify` accepts the rewrites that are known to train as under real Apex."""
+
+import json
+
+import pytest
+
+from tests.support.verifying import verify
+from tests.test_oracle import RECORDS, copy_program
+
+
+@pytest.mark.parametrize("record", RECORDS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_agrees(record, tmp_path):
+    expected = json.loads(record.read_text())
+    folder = copy_program(record.parent.name, tmp_path)
+
+    report = verify(folder, "train.py", *expected.get("args", ()))
+
+    assert report["outcome"] == "agree", (report["message"], report["output"])
+    assert all(step["judged"] for step in report["steps"])
+    in_half = any("float16" in step["migrated"]["dtypes"]["forward"] for step in report["steps"])
+    assert in_half == ("torch.float16" in expected["compute_dtype"])
