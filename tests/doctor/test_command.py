@@ -73,7 +73,7 @@ def test_a_dtype_error_that_the_script_only_logs_is_found(tmp_path):
     ("source", "message"),
     [
         ("print('no torch')", "never ran a torch op"),
-        ("import torch\ntorch.ones(2) @ torch.ones(3)", "not with a dtype error: RuntimeError"),
+        ("import torch\ntorch.ones(2) @ torch.ones(3)", "but the script failed with RuntimeError"),
         ("import os, torch\ntorch.ones(2)\nos.abort()", "exited with -6"),
     ],
 )

@@ -113,12 +113,11 @@ def _in_batchnorm(call: Call, result: Tensor) -> Cause | None:
     node = call.origin.site.node if call.origin.site else None
     if result.dtype != torch.float16 or "BatchNormBackwardBackward" not in (node or ""):
         return None
-    elements = (
-        math.prod(call.node._input_metadata[0].shape) // call.node._input_metadata[0].shape[1]
-    )
+    batches = [tensor for tensor, _ in call.read if tensor.dim() > 1]
+    elements = max((each.numel() // each.shape[1] for each in batches), default=0)
     return Cause(
         "torch forms batchnorm's second derivative in float16, where it overflows: it multiplies by"
-        f" the {elements} elements of a channel, and cubes the inverse of their deviation.",
+        " the number of elements in a channel, and cubes the inverse of their deviation.",
         "Run batchnorm in float32 with `ampmigrate.compat.ops.convert_batchnorm(model)`.",
         is_overflow=True,
         is_always_a_fault=elements >= _LARGE_BATCHNORM,

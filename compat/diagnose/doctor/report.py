@@ -166,7 +166,7 @@ class Report:
         if self.findings:
             verdict = f"{_count(len(self.findings), 'finding')} in {seen}."
         elif self.error:
-            verdict = f"the script failed after {seen}, but not with a dtype error: {self.error}"
+            verdict = f"no dtype error or NaN in {seen}, but {self.error}"
         else:
             verdict = f"healthy. No fault in {seen}."
         return "\n\n".join([*map(str, self.findings), _printable(f"doctor: {verdict}")])

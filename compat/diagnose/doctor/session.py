@@ -69,7 +69,7 @@ class Session(events.Listener):
         errors = self.dtype_errors
         with untraced():
             if isinstance(error, Exception | SystemExit):
-                self.report.error = summary(error)
+                self.report.error = f"the script failed with {summary(error)}"
                 if finding := errors.behind(error):
                     self._add(finding)
                 return
@@ -93,10 +93,15 @@ class Session(events.Listener):
         self.on_finding()
 
     def op_ran(self, call: Call) -> None:
-        self._misuse.op_ran(call)
-        self._non_finite.op_ran(call)
-        self._scaling.op_ran(call)
-        self._casting.op_ran(call)
+        try:
+            self._misuse.op_ran(call)
+            self._non_finite.op_ran(call)
+            self._scaling.op_ran(call)
+            self._casting.op_ran(call)
+        except Exception as error:  # The script goes on, but cannot be called healthy.
+            self.report.error = (
+                f"doctor could not check `{call.op.name}`, which is a bug of ours: {summary(error)}"
+            )
 
     def op_failed(self, call: Call, error: Exception) -> None:
         self.dtype_errors.op_failed(call, error)
