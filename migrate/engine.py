@@ -14,6 +14,7 @@ from .edits.check import fault_in
 from .edits.imports import add_imports
 from .edits.render import render
 from .options import Options
+from .placing import placed
 from .results import Change, Result
 from .rules.fates import decide, spread_fallbacks, unreadable_findings
 from .rules.leftovers import find_leftovers
@@ -38,7 +39,7 @@ def migrate(tree: Tree, options: Options) -> Result:
             if len(parts) > 1 and own.findings:
                 gc.collect()
         result.changes.sort(key=lambda change: change.source.path)
-        return Result(result.changes, sorted(result.setups), sorted(result.findings))
+        return placed(Result(result.changes, sorted(result.setups), sorted(result.findings)), tree)
     finally:
         if was_collecting:
             gc.enable()

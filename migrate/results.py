@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from .sources import SourceFile
 
 Outcome = Literal["native", "shim", "manual", "note"]
+
+
+class Cell(NamedTuple):
+    """A place in a notebook. Cells of every kind count, from 1."""
+
+    number: int
+    line: int
 
 
 @dataclass(frozen=True, order=True)
@@ -22,6 +29,11 @@ class Finding:
     code: str
     outcome: Outcome
     message: str
+    cell: Cell | None = field(default=None, compare=False)
+    """In a notebook, where `line` and `column` are those of its JSON."""
+    excerpt: str = field(default="", compare=False)
+    """The line of Python, as it was."""
+    excerpt_column: int = field(default=1, compare=False)
 
 
 @dataclass(frozen=True, order=True)
@@ -29,6 +41,13 @@ class SetupResult:
     path: Path
     line: int
     outcome: Outcome
+    cell: Cell | None = field(default=None, compare=False)
+    files: tuple[Path, ...] = field(default=(), compare=False)
+    """Those that it spans or edits."""
+    findings: tuple[Finding, ...] = field(default=(), compare=False)
+    """Those of the result's findings that are about this setup."""
+    scripts: tuple[Path, ...] = field(default=(), compare=False)
+    """The programs that run it, nearest first."""
 
 
 @dataclass(frozen=True)

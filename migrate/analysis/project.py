@@ -17,6 +17,7 @@ _IMPORT = re.compile(
     r"from[ \t]+(\.*)([\w.]*)[ \t]+import[ \t]*(\([^)]*\)|(?:\\\s+|[^\r\n#;])*)"
     r"|import[ \t]+([\w., \t]+)"
 )
+_MAIN_GUARD = re.compile(rb"(?m)^if __name__\s*==")
 _WORD_BYTES = bytes(c if c > 127 or chr(c).isalnum() or c == 95 else 32 for c in range(256))
 # A file of the same name elsewhere in the project never stands in for these.
 _LIBRARIES = frozenset({"torch", "torchvision", "numpy", "apex", "ampmigrate"}) | frozenset(
@@ -186,6 +187,18 @@ class Project:
         if module not in self._scripts:
             self._scripts[module] = self._runs(module) and not self.importers(module.path)
         return self._scripts[module]
+
+    def scripts_reaching(self, module: Module) -> list[Path]:
+        """The nearest programs that are this module or import it, by a look at their text."""
+        level, seen = [module.path], {module.path}
+        if self.is_script(module):
+            return level
+        while level:
+            if scripts := [path for path in level if _MAIN_GUARD.search(self.tree.raw(path))]:
+                return sorted(scripts, key=lambda path: ("train" not in path.name, path))
+            level = unique(i for path in level for i in self.importers(path) if i not in seen)
+            seen.update(level)
+        return []
 
     def _runs(self, module: Module) -> bool:
         return any(

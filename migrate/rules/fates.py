@@ -33,8 +33,16 @@ class Fate:
     obstacle: Obstacle | None = None
 
     def result(self) -> SetupResult:
-        anchor = self.setup.anchor
-        return SetupResult(module_of(anchor).path, getattr(anchor, "lineno", 1), self.outcome)
+        home, is_native = module_of(self.setup.anchor), self.outcome == "native"
+        modules = {*self.setup.modules, *(self.plan.edits.files if is_native else ())}
+        return SetupResult(
+            home.path,
+            getattr(self.setup.anchor, "lineno", 1),
+            self.outcome,
+            files=tuple(sorted(module.path for module in modules)),
+            findings=tuple(sorted({self.finding(), *(self.plan.findings if is_native else ())})),
+            scripts=tuple(self.setup.flow.project.scripts_reaching(home)),
+        )
 
     def finding(self) -> Finding:
         anchor, obstacle = self.setup.anchor, self.obstacle

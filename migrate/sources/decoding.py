@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import re
 import tokenize
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
+
+from ..results import Cell
 
 
 class UnreadableSource(Exception):
@@ -21,6 +26,15 @@ class UnreadableSource(Exception):
         return f"{self.path}:{self.line}: {self.reason}"
 
 
+class Place(NamedTuple):
+    """A position in a file on disk."""
+
+    line: int
+    column: int
+    cell: Cell | None
+    excerpt: str
+
+
 @dataclass(frozen=True)
 class SourceFile:
     """`text` has no BOM, and its line ends are those on disk."""
@@ -32,6 +46,15 @@ class SourceFile:
 
     def encode(self, text: str) -> bytes:
         return (codecs.BOM_UTF8 if self.bom else b"") + text.encode(self.encoding)
+
+    def place(self, line: int, column: int) -> Place:
+        """Where a position in `text` is."""
+        return Place(line, column, None, self.lines[line - 1] if line <= len(self.lines) else "")
+
+    @cached_property
+    def lines(self) -> list[str]:
+        # Not str.splitlines, which also breaks at form feeds and so counts lines unlike Python.
+        return re.split(r"\r\n|\r|\n", self.text)
 
 
 def decode_source(path: Path, data: bytes) -> SourceFile:

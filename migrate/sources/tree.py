@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -28,6 +28,7 @@ class Tree:
         self._targets = frozenset(targets)
         self._other_files = tuple(other_files)
         self._targets_of_other_trees = frozenset(targets_of_other_trees)
+        self._is_excluded: Callable[[Path], bool] = lambda path: False
         self._contents: dict[Path, bytes | OSError] = {}
         self._sources: dict[Path, SourceFile] = {}
 
@@ -54,7 +55,7 @@ class Tree:
         return tuple(sorted(map(Path, self._other_files)))
 
     def is_target(self, path: Path) -> bool:
-        if path in self._targets_of_other_trees:
+        if path in self._targets_of_other_trees or self._is_excluded(path):
             return False
         return path in self._targets or not self._targets.isdisjoint(path.parents)
 
@@ -78,6 +79,12 @@ class Tree:
         overlay._contents = self._contents | replaced
         overlay._sources = {p: source for p, source in self._sources.items() if p not in replaced}
         return overlay
+
+    def excluding(self, is_excluded: Callable[[Path], bool]) -> Tree:
+        """The same tree, in which those files are still read but are not targets."""
+        narrowed = copy.copy(self)
+        narrowed._is_excluded = lambda path: self._is_excluded(path) or is_excluded(path)
+        return narrowed
 
     def part(self, paths: Iterable[Path]) -> Tree:
         """The same tree with only these files in it."""
