@@ -16,7 +16,7 @@ from measures import compiles, imported_packages, new_undefined_names
 from ampmigrate import engine
 from ampmigrate.codes import CODES, INTERNAL_ERROR
 from ampmigrate.options import Options
-from ampmigrate.report import patch_base, render_diff, render_text
+from ampmigrate.report import Context, patch_base, render_diff, render_report
 from ampmigrate.results import Result
 from ampmigrate.sources import Tree, find_trees
 
@@ -94,7 +94,7 @@ def save(result: Result, tree: Tree, project: Path, diffs: Path) -> None:
     diffs.mkdir(parents=True, exist_ok=True)
     patch = render_diff(result.changes, patch_base(result.changes, project, [tree.root]))
     (diffs / f"{project.name}.patch").write_bytes(patch)
-    findings = render_text(result, project, tree.read, written=False)
+    findings = render_report("text", result, Context(project))
     (diffs / f"{project.name}.txt").write_text(findings, encoding="utf-8")
 
 

@@ -26,7 +26,7 @@ from ..options import Device, Dtype, Options, Strategy
 @click.option(
     "--format",
     "report_format",
-    type=click.Choice(["text", "json"]),
+    type=click.Choice(["text", "json", "markdown", "github", "sarif"]),
     default="text",
     show_default=True,
     help="How to report findings.",

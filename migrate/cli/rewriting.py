@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from ..options import Options
-from ..report import patch_base, render_diff, render_json, render_text, style_diff
+from ..report import Context, patch_base, render_diff, render_report, style_diff
 from ..report.display import neutralise, wants_colour
 from ..results import Result
 from ..sources import Tree, find_trees, write_changes
@@ -28,8 +28,9 @@ def run_rewrite(
         cwd = Path.cwd()
         trees = find_trees(paths)
         result = _migrate_all(trees, options)
+        colour = wants_colour(sys.stderr if diff else sys.stdout)
         # Rendered first, so that no bug in a report can follow a write.
-        report = _render(result, trees, cwd, report_format, written=writes, to_stderr=diff)
+        report = render_report(report_format, result, Context(cwd, options, writes, colour))
         if diff:
             base = _print_patch(result, trees, cwd)
             if base != cwd and report_format == "text":
@@ -61,27 +62,6 @@ def _migrate_all(trees: list[Tree], options: Options) -> Result:
             merged.setups += result.setups
             merged.findings += result.findings
     return merged
-
-
-def _render(
-    result: Result,
-    trees: list[Tree],
-    cwd: Path,
-    report_format: str,
-    *,
-    written: bool,
-    to_stderr: bool,
-) -> str:
-    if report_format == "json":
-        return render_json(result, cwd)
-    owners = {path: tree for tree in trees for path in tree.files}
-    return render_text(
-        result,
-        cwd,
-        lambda path: owners.get(path, trees[0]).read(path),
-        written=written,
-        colour=wants_colour(sys.stderr if to_stderr else sys.stdout),
-    )
 
 
 def _print_patch(result: Result, trees: list[Tree], cwd: Path) -> Path:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 
-from ..results import Result
+from ..results import Cell, Result
+from .context import Context
 from .display import display_path
 
 
-def render_json(result: Result, cwd: Path) -> str:
+def render_json(result: Result, context: Context) -> str:
+    cwd = context.cwd
     report = {
         "version": 1,
         "changed": [
@@ -17,7 +18,12 @@ def render_json(result: Result, cwd: Path) -> str:
             for path in sorted(change.source.path for change in result.changes)
         ],
         "setups": [
-            {"path": display_path(setup.path, cwd), "line": setup.line, "outcome": setup.outcome}
+            {
+                "path": display_path(setup.path, cwd),
+                "line": setup.line,
+                "outcome": setup.outcome,
+                **_cell_fields(setup.cell),
+            }
             for setup in sorted(result.setups)
         ],
         "findings": [
@@ -28,8 +34,13 @@ def render_json(result: Result, cwd: Path) -> str:
                 "column": finding.column,
                 "outcome": finding.outcome,
                 "message": finding.message,
+                **_cell_fields(finding.cell),
             }
             for finding in sorted(result.findings)
         ],
     }
     return json.dumps(report, indent=2) + "\n"
+
+
+def _cell_fields(cell: Cell | None) -> dict[str, int]:
+    return {"cell": cell.number, "cell_line": cell.line} if cell else {}

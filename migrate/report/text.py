@@ -5,59 +5,42 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from ..results import Finding, Result
-from ..sources import SourceFile, UnreadableSource
+from .context import Context
 from .display import display_path, neutralise
 
 _COLOURS = {"native": "green", "shim": "yellow", "manual": "red", "note": "cyan"}
 _COMPAT_IMPORT = re.compile(r"(?:from|import) +ampmigrate(?:\.compat| +import +compat)\b")
-# Not str.splitlines, which also breaks at form feeds and so counts lines unlike Python.
-_LINE_END = re.compile(r"\r\n|\r|\n")
 _EXCERPT_WIDTH = 160
 
 
-def render_text(
-    result: Result,
-    cwd: Path,
-    read: Callable[[Path], SourceFile],
-    *,
-    written: bool,
-    colour: bool = False,
-) -> str:
-    """`read` gives a file as it was before the rewrite."""
-
-    @cache
-    def lines_of(path: Path) -> list[str]:
-        try:
-            return _LINE_END.split(read(path).text)
-        except UnreadableSource:
-            return []
-
+def render_text(result: Result, context: Context) -> str:
     lines = []
     for finding in sorted(result.findings):
-        lines += [_headline(finding, cwd), *_excerpt(finding, lines_of(finding.path)), ""]
-    lines += _summary(result, cwd, written)
+        lines += [_headline(finding, context.cwd), *_excerpt(finding), ""]
+    lines += _summary(result, context.cwd, context.written)
     text = "\n".join(lines) + "\n"
-    return text if colour else click.unstyle(text)
+    return text if context.colour else click.unstyle(text)
 
 
 def _headline(finding: Finding, cwd: Path) -> str:
     place = f"{neutralise(display_path(finding.path, cwd))}:{finding.line}:{finding.column}:"
+    if finding.cell:
+        place += f" cell {finding.cell.number}:"
     label = click.style(f"{finding.code} [{finding.outcome}]", fg=_COLOURS[finding.outcome])
     return f"{click.style(place, bold=True)} {label} {neutralise(finding.message)}"
 
 
-def _excerpt(finding: Finding, lines: list[str]) -> list[str]:
-    if not 1 <= finding.line <= len(lines) or not lines[finding.line - 1].strip():
+def _excerpt(finding: Finding) -> list[str]:
+    line, column = finding.excerpt, finding.excerpt_column
+    if not line.strip():
         return []
-    line = lines[finding.line - 1]
-    before, after = line[: finding.column - 1].lstrip(), line[finding.column - 1 :].rstrip()
+    before, after = line[: column - 1].lstrip(), line[column - 1 :].rstrip()
     if not before:
         after = after.lstrip()
     if len(before) > _EXCERPT_WIDTH:
@@ -65,7 +48,7 @@ def _excerpt(finding: Finding, lines: list[str]) -> list[str]:
     if len(after) > _EXCERPT_WIDTH:
         after = after[:_EXCERPT_WIDTH] + "..."
     before, after = (neutralise(part).replace("\t", " ") for part in (before, after))
-    gutter = f"{finding.line:>6}"
+    gutter = f"{finding.cell.line if finding.cell else finding.line:>6}"
     caret = " " * _width(before) + click.style("^", fg=_COLOURS[finding.outcome])
     return [
         f"{click.style(gutter + ' |', dim=True)} {before}{after}",
