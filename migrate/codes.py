@@ -262,6 +262,14 @@ UNSCALED_AT_O0 = _code(
     but one with an inf or NaN gradient is applied.""",
 )
 
+SKIPPED = _code(
+    "AMP290",
+    "skipped",
+    """A `# ampmigrate: skip` comment protects this code. A setup is migrated whole or not at all,
+    so the one that it belongs to was left as it is, and still needs Apex or `ampmigrate run`. If
+    the code belongs to no setup, its file did not get an edit that it would otherwise get.""",
+)
+
 # 3xx: the rest of Apex.
 
 OTHER_APEX = _code(

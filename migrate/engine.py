@@ -10,34 +10,51 @@ from .analysis.parts import independent_parts
 from .analysis.project import Project
 from .analysis.references import apex_modules, find_references
 from .analysis.setups import find_setups
+from .analysis.skipping import changed_although_skipped
 from .edits.check import fault_in
 from .edits.imports import add_imports
 from .edits.render import render
 from .options import Options
+from .parallel import can_fork, forked_map
 from .placing import placed
-from .results import Change, Result
-from .rules.fates import decide, spread_fallbacks, unreadable_findings
+from .results import Change, Finding, Progress, Result
+from .rules.fates import Skipped, decide, spread_fallbacks, unreadable_findings
 from .rules.leftovers import find_leftovers
 from .rules.plan import Obstacle, finding
 from .rules.project import plan_project
 from .sources import Tree
 
+_PARTS_WORTH_FORKING = 3
+_CHECKING_STARTS_AT = 0.6  # of a part's time
 
-def migrate(tree: Tree, options: Options) -> Result:
+
+def migrate(
+    tree: Tree, options: Options, progress: Progress = lambda done: None, may_fork: bool = False
+) -> Result:
     # Syntax trees are big and all stay alive, so collecting meanwhile only costs time.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
         result = Result(findings=find_leftovers(tree))
-        has_work = options.extensions or any(b"apex" in tree.raw(path) for path in tree.files)
-        parts = independent_parts(tree) if has_work else []
-        for part in parts:
-            own = _checked(part, options)
-            result.changes += own.changes
-            result.setups += own.setups
-            result.findings += own.findings
-            if len(parts) > 1 and own.findings:
-                gc.collect()
+        parts = independent_parts(tree) if _has_work(tree, options) else []
+        parts = [p for p in parts if _has_work(p, options) and any(map(p.is_target, p.files))]
+        total, done = sum(len(part.files) for part in parts), 0
+
+        def migrate_part(part: Tree) -> Result:
+            return _checked(
+                part, options, lambda own: progress((done + own * len(part.files)) / total)
+            )
+
+        if may_fork and len(parts) >= _PARTS_WORTH_FORKING and can_fork():
+            results = forked_map(lambda part: _checked(part, options, lambda own: None), parts)
+        else:
+            results = enumerate(map(migrate_part, parts))
+        for index, own in results:
+            result.include(own)
+            done += len(parts[index].files)
+            progress(done / total)
+            if done < total:
+                gc.collect(0)  # With the collector off, all that the part made is still young.
         result.changes.sort(key=lambda change: change.source.path)
         return placed(Result(result.changes, sorted(result.setups), sorted(result.findings)), tree)
     finally:
@@ -45,10 +62,15 @@ def migrate(tree: Tree, options: Options) -> Result:
             gc.enable()
 
 
-def _checked(tree: Tree, options: Options) -> Result:
+def _has_work(tree: Tree, options: Options) -> bool:
+    return options.extensions or any(b"apex" in tree.raw(path) for path in tree.files)
+
+
+def _checked(tree: Tree, options: Options, progress: Progress) -> Result:
     run = _Run(Project(tree), options)
     while True:
-        result = run.attempt()
+        result = run.result()
+        progress(_CHECKING_STARTS_AT)
         faults = run.faults_in(result.changes)
         if not faults:
             return result
@@ -64,8 +86,14 @@ class _Run:
         self.references = find_references(self.flow, self.modules)
         self.availability = Availability(self.flow, self.modules)
         self.fates = decide(find_setups(self.flow, self.references), self.availability, options)
-        self.faults: dict[Module, str] = {}
-        """Files that failed the check with no native setup to blame. They stay as they are."""
+        self.left_alone: dict[Module, Finding] = {}
+        """Files whose edits are wrong or forbidden, with no native setup to blame."""
+
+    def result(self) -> Result:
+        result = self.attempt()
+        while self.spare_skipped_code(result.changes):
+            result = self.attempt()
+        return result
 
     def attempt(self) -> Result:
         plan = plan_project(
@@ -74,12 +102,12 @@ class _Run:
             self.references,
             self.availability,
             self.fates,
-            list(self.faults),
+            list(self.left_alone),
             self.options,
         )
         add_imports(plan.edits)
         texts = {
-            m: render(m, edits) for m, edits in plan.edits.files.items() if m not in self.faults
+            m: render(m, edits) for m, edits in plan.edits.files.items() if m not in self.left_alone
         }
         changes = [Change(m.source, text) for m, text in texts.items() if text != m.source.text]
         is_target = self.project.tree.is_target
@@ -88,15 +116,29 @@ class _Run:
             fate.finding() for fate in fates
         ]
         findings += unreadable_findings(self.project)
-        findings += [
-            finding(codes.INTERNAL_ERROR, "manual", m.tree.body[0], fault)
-            for m, fault in self.faults.items()
-        ]
+        findings += self.left_alone.values()
         return Result(
             changes=sorted(changes, key=lambda change: change.source.path),
             setups=sorted(fate.result() for fate in fates if fate.setup.initializes),
             findings=sorted(set(findings)),
         )
+
+    def spare_skipped_code(self, changes: list[Change]) -> bool:
+        """Withdraws what changed protected code, and returns whether anything did."""
+        for change in changes:
+            module = self.project.parsed[change.source.path]
+            if node := changed_although_skipped(module, change.text):
+                to_blame = [f for f in self.fates if f.outcome != "manual" and f.touches(module)]
+                for fate in to_blame:
+                    fate.fall_back(Skipped(node), self.options)
+                if not to_blame:
+                    message = (
+                        "`# ampmigrate: skip` kept an edit from this code, and so from its file"
+                    )
+                    self.left_alone[module] = finding(codes.SKIPPED, "note", node, message)
+                spread_fallbacks(self.fates, self.options)
+                return True
+        return False
 
     def faults_in(self, changes: list[Change]) -> dict[Module, str]:
         texts = {self.project.parsed[change.source.path]: change.text for change in changes}
@@ -107,7 +149,7 @@ class _Run:
             return faults
         tree = self.project.tree.with_texts({module.path: text for module, text in texts.items()})
         again = {
-            change.source.path for change in _Run(Project(tree), self.options).attempt().changes
+            change.source.path for change in _Run(Project(tree), self.options).result().changes
         }
         unstable = [module for module in texts if module.path in again] or (
             list(texts) if again else []
@@ -121,7 +163,8 @@ class _Run:
             message = f"{fault}; this is a bug in ampmigrate"
             to_blame = [fate for fate in natives if fate.touches(module)]
             if not to_blame:
-                self.faults[module] = message
+                first = module.tree.body[0]
+                self.left_alone[module] = finding(codes.INTERNAL_ERROR, "manual", first, message)
             for fate in to_blame or [fate for fate in self.fates if fate.touches(module)]:
                 obstacle = Obstacle(codes.INTERNAL_ERROR, fate.setup.anchor, message)
                 fate.fall_back(obstacle, self.options, shim=bool(to_blame))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
     from .sources import SourceFile
 
 Outcome = Literal["native", "shim", "manual", "note"]
+Progress = Callable[[float], None]
+"""Is told which share of the work is done."""
 
 
 class Cell(NamedTuple):
@@ -61,3 +64,12 @@ class Result:
     changes: list[Change] = field(default_factory=list)
     setups: list[SetupResult] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def is_complete(self) -> bool:
+        return all(finding.outcome != "manual" for finding in self.findings)
+
+    def include(self, other: Result) -> None:
+        self.changes += other.changes
+        self.setups += other.setups
+        self.findings += other.findings

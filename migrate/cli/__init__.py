@@ -2,6 +2,7 @@
 
 import click
 
+from .completion import completion
 from .doctor import doctor
 from .explain import explain
 from .rewrite import rewrite
@@ -10,7 +11,7 @@ from .verify import verify
 
 
 @click.group(
-    commands=[rewrite, run, doctor, verify, explain],
+    commands=[rewrite, run, doctor, verify, explain, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="ampmigrate", prog_name="ampmigrate")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import click
 
+from .completion import complete_code
+
 
 @click.command()
-@click.argument("code", required=False)
+@click.argument("code", required=False, shell_complete=complete_code)
 def explain(code: str | None) -> None:
     """Say what a finding code means.
 

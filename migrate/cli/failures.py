@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import click
 
+from ..configuration import ConfigurationError
 from ..report.display import neutralise
 from ..sources import WriteError
 
@@ -23,7 +24,7 @@ class Failure(click.ClickException):
 def failing_with_nothing_written() -> Iterator[None]:
     try:
         yield
-    except WriteError as error:
+    except (ConfigurationError, WriteError) as error:
         raise Failure(str(error)) from error
     except KeyboardInterrupt:
         raise Failure("Interrupted. Nothing was written.") from None

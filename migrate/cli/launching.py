@@ -28,7 +28,7 @@ def program_arguments(command: Command) -> Command:
             is_flag=True,
             help="Replace maskrcnn-benchmark's and DCNv2's compiled modules with stand-ins.",
         ),
-        click.argument("script"),
+        click.argument("script", type=click.Path(readable=False)),  # for the shell's completion
         click.argument("args", nargs=-1, type=click.UNPROCESSED),
     ]
     for decorator in reversed(decorators):

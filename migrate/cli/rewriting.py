@@ -4,76 +4,88 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
-from ..options import Options
+from ..configuration import Settings
+from ..job import Job
 from ..report import Context, patch_base, render_diff, render_report, style_diff
 from ..report.display import neutralise, wants_colour
 from ..results import Result
-from ..sources import Tree, find_trees, write_changes
+from ..sources import write_changes
 from .failures import failing_with_nothing_written
+from .progress import progress_bar
 
 
-def run_rewrite(
-    paths: Iterable[Path], options: Options, *, diff: bool, check: bool, report_format: str
-) -> int:
+@dataclass(frozen=True)
+class Output:
+    diff: bool
+    check: bool
+    report_format: str
+
+    @property
+    def rewrites(self) -> bool:
+        return not (self.diff or self.check)
+
+    def exit_status(self, result: Result) -> int:
+        return 0 if result.is_complete and not (self.check and result.changes) else 1
+
+
+def rewrite_paths(paths: Sequence[Path], settings: Settings, output: Output) -> int:
     """Return the exit status."""
-    writes = not (diff or check)
     with failing_with_nothing_written():
-        cwd = Path.cwd()
-        trees = find_trees(paths)
-        result = _migrate_all(trees, options)
-        colour = wants_colour(sys.stderr if diff else sys.stdout)
-        # Rendered first, so that no bug in a report can follow a write.
-        report = render_report(report_format, result, Context(cwd, options, writes, colour))
-        if diff:
-            base = _print_patch(result, trees, cwd)
-            if base != cwd and report_format == "text":
-                report += f"Apply the patch in {neutralise(str(base))}\n"
-        if writes:
-            write_changes(result.changes)
-        else:
-            _print(report, to_stderr=diff)
-    if writes:
-        # The files have changed, so a closed pipe must not turn into "nothing was written".
-        with suppress(OSError, KeyboardInterrupt):
-            _print(report, to_stderr=False)
-    outcomes = {each.outcome for each in result.findings} | {each.outcome for each in result.setups}
-    return 1 if "manual" in outcomes or (check and result.changes) else 0
+        job = Job.for_paths(paths, settings)
+        # The report is rendered first, so that no bug in it can follow a write.
+        result, report = _prepare(job, output, report_to_stderr=output.diff)
+        if not output.rewrites:
+            _print(report, to_stderr=output.diff)
+            return output.exit_status(result)
+        write_changes(result.changes)
+    # The files have changed, so a failure to print must not turn into "nothing was written".
+    with suppress(OSError, KeyboardInterrupt):
+        _print(report, to_stderr=False)
+    return output.exit_status(result)
 
 
-def _migrate_all(trees: list[Tree], options: Options) -> Result:
-
-    from .. import engine  # Imported late, so that Ctrl-C during it is handled too.
-
-    merged = Result()
-    with warnings.catch_warnings():
-        # Parsing old code warns about its escape sequences, which is not our news to give.
-        warnings.simplefilter("ignore", SyntaxWarning)
-        warnings.simplefilter("ignore", DeprecationWarning)
-        for tree in trees:
-            result = engine.migrate(tree, options)
-            merged.changes += result.changes
-            merged.setups += result.setups
-            merged.findings += result.findings
-    return merged
+def rewrite_stdin(filename: Path | None, settings: Settings, output: Output) -> int:
+    """A filter: the source goes to stdout, changed or not, and no file is written."""
+    to_stderr = output.diff or output.rewrites
+    with failing_with_nothing_written():
+        content = sys.stdin.buffer.read()
+        job = Job.for_content(content, filename or Path("-"), settings, alone=filename is None)
+        result, report = _prepare(job, output, to_stderr)
+        if output.rewrites:
+            rewritten = (change.source.encode(change.text) for change in result.changes)
+            _emit(next(rewritten, content), to_stderr=False)
+        _print(report, to_stderr=to_stderr)
+    return output.exit_status(result)
 
 
-def _print_patch(result: Result, trees: list[Tree], cwd: Path) -> Path:
-    """Return the folder that the patch's paths start from."""
+def _prepare(job: Job, output: Output, report_to_stderr: bool) -> tuple[Result, str]:
+    """Migrates, prints the patch if one is wanted, and returns the report unprinted."""
+    cwd = Path.cwd()
+    with progress_bar() as progress:
+        result = job.run(progress, may_fork=True)
+    colour = wants_colour(sys.stderr if report_to_stderr else sys.stdout)
+    context = Context(cwd, job.options, output.rewrites, colour)
+    report = render_report(output.report_format, result, context)
+    if output.diff:
+        base = patch_base(result.changes, cwd, (tree.root for tree in job.trees))
+        _print_patch(render_diff(result.changes, base))
+        if base != cwd and output.report_format == "text":
+            report += f"Apply the patch in {neutralise(str(base))}\n"
+    return result, report
 
-    base = patch_base(result.changes, cwd, (tree.root for tree in trees))
-    patch = render_diff(result.changes, base)
+
+def _print_patch(patch: bytes) -> None:
     if sys.stdout.isatty():
         _print(style_diff(patch, colour=wants_colour(sys.stdout)), to_stderr=False)
     else:
         _emit(patch, to_stderr=False)
-    return base
 
 
 def _print(text: str, *, to_stderr: bool) -> None:
@@ -85,8 +97,9 @@ def _print(text: str, *, to_stderr: bool) -> None:
 def _emit(output: str | bytes, *, to_stderr: bool) -> None:
     try:
         click.echo(output, nl=False, err=to_stderr)
-    except OSError:
+    except OSError as error:
         # Python would flush the rest on its way out, fail again, and exit with 120.
         stream = sys.stderr if to_stderr else sys.stdout
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        raise
+        if not isinstance(error, BrokenPipeError):  # A reader such as `head` has seen enough.
+            raise

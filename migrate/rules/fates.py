@@ -1,5 +1,6 @@
 """Decides for each setup whether it goes native, and says why not."""
 
+import ast
 import os
 import re
 from dataclasses import dataclass, field
@@ -7,11 +8,13 @@ from itertools import combinations
 from pathlib import Path
 
 from .. import codes
+from ..analysis.apex_names import INITIALIZE
 from ..analysis.availability import Availability
 from ..analysis.modules import Module, Scope, module_of, scope_of
 from ..analysis.project import Project
 from ..analysis.references import Reference
 from ..analysis.setups import Setup
+from ..analysis.skipping import skipped_part_of
 from ..options import Options
 from ..results import Finding, Outcome, SetupResult
 from .native import plan_native
@@ -23,6 +26,11 @@ _USES_AMP = re.compile(rb"\bapex\b|\bamp\.(scale_loss|initialize|master_params)"
 # The shim would have to change the same files, or could not see all of the setup either.
 class _NeedsAnotherFile(Obstacle):
     pass
+
+
+class Skipped(Obstacle):
+    def __init__(self, node: ast.AST) -> None:
+        super().__init__(codes.SKIPPED, node, "`# ampmigrate: skip` protects this code")
 
 
 @dataclass
@@ -58,8 +66,10 @@ class Fate:
             "now runs on `ampmigrate.compat`" if self.outcome == "shim" else "was left as it is"
         )
         where = "" if node is obstacle.node else f"{project.describe(obstacle.node)}: "
+        # What the user asked to leave is not left to do.
+        outcome = "note" if isinstance(obstacle, Skipped) else self.outcome
         return finding(
-            obstacle.code, self.outcome, node, f"{where}{obstacle.message} ({subject} {verdict})"
+            obstacle.code, outcome, node, f"{where}{obstacle.message} ({subject} {verdict})"
         )
 
     def references(self, everything: list[Reference]) -> list[Reference]:
@@ -69,7 +79,7 @@ class Fate:
     def fall_back(self, obstacle: Obstacle, options: Options, shim: bool = True) -> None:
         tree = self.setup.flow.project.tree
         editable = all(tree.is_target(module.path) for module in self.setup.modules)
-        possible = shim and editable and not isinstance(obstacle, _NeedsAnotherFile)
+        possible = shim and editable and not isinstance(obstacle, _NeedsAnotherFile | Skipped)
         self.outcome = "shim" if possible and options.strategy != "native" else "manual"
         self.obstacle = obstacle
 
@@ -107,6 +117,7 @@ def spread_fallbacks(fates: list[Fate], options: Options) -> None:
 def _fate(setup: Setup, availability: Availability, options: Options) -> Fate:
     fate = Fate(setup)
     try:
+        _check_for_skips(setup)
         _check_files(setup, setup.modules)
         if options.strategy == "shim":
             raise Obstacle(codes.SHIM_REQUESTED, setup.anchor, "`--strategy shim` was given")
@@ -122,6 +133,12 @@ def _fate(setup: Setup, availability: Availability, options: Options) -> Fate:
         message = f"the analysis failed with {type(error).__name__}; this is a bug in ampmigrate"
         fate.fall_back(Obstacle(codes.INTERNAL_ERROR, setup.anchor, message), options)
     return fate
+
+
+def _check_for_skips(setup: Setup) -> None:
+    calls = [Reference(each.call.func, INITIALIZE) for each in setup.initializes]
+    if node := next(filter(None, map(skipped_part_of, calls + setup.uses)), None):
+        raise Skipped(node)
 
 
 def _check_files(setup: Setup, modules: list[Module]) -> None:

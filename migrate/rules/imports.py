@@ -10,6 +10,7 @@ from ..analysis.bindings import reaching
 from ..analysis.flow import Flow
 from ..analysis.modules import Module, bound_name, module_of, scope_of
 from ..analysis.references import Reference
+from ..analysis.skipping import is_skipped
 from ..analysis.syntax import find, last_name, parent, root_name, statement_of, unique
 from .plan import Plan
 from .spelling import fresh_name
@@ -44,7 +45,7 @@ class Imports:
     ) -> None:
         reexporters = self.project.search("amp", r"import\b[^#]*?\b{}\b") if modules else []
         for module in filter(self.is_editable, unique([*modules, *reexporters])):
-            for statement in module.imports:
+            for statement in (each for each in module.imports if not is_skipped(each)):
                 self._statement(statement, references, going)
 
     def drop(self, statement: ast.Import | ast.ImportFrom, aliases: list[ast.alias]) -> None:

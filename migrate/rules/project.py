@@ -10,6 +10,7 @@ from ..analysis.kernels import Kernels
 from ..analysis.modules import Module, module_of
 from ..analysis.references import Reference
 from ..analysis.setups import is_cast
+from ..analysis.skipping import skipped_part_of
 from ..options import Options
 from .casts import Casts
 from .direct_kernels import cast_direct_calls
@@ -46,8 +47,10 @@ def plan_project(
             )
     frozen = [module for fate in fates if fate.outcome == "manual" for module in fate.setup.modules]
     imports = Imports(flow, plan, frozen + untouchable)
-    _casts(imports, list(filter(is_cast, references)), fates, going, options)
-    others = [r for r in references if not r.is_amp and not is_question(r.node, availability)]
+    going.apex += filter(skipped_part_of, references)
+    movable = [reference for reference in references if not skipped_part_of(reference)]
+    _casts(imports, list(filter(is_cast, movable)), fates, going, options)
+    others = [r for r in movable if not r.is_amp and not is_question(r.node, availability)]
     OtherApex(imports, availability, fates, going, options).rewrite(others)
     imports.rewrite(modules, references, going)
     Scaffolding(imports, availability, options).remove(references, everything_moved=not going.apex)

@@ -80,6 +80,15 @@ class Tree:
         overlay._sources = {p: source for p, source in self._sources.items() if p not in replaced}
         return overlay
 
+    def with_only_target(self, path: Path, content: bytes) -> Tree:
+        """This tree with `content` at `path`, whatever is on disk, and nothing else to change."""
+        overlay = self.excluding(lambda other: other != path)
+        overlay.files = tuple(sorted({*self.files, path}))
+        overlay._targets = frozenset([path])
+        overlay._contents = self._contents | {path: content}
+        overlay._sources = {}
+        return overlay
+
     def excluding(self, is_excluded: Callable[[Path], bool]) -> Tree:
         """The same tree, in which those files are still read but are not targets."""
         narrowed = copy.copy(self)

@@ -11,11 +11,12 @@ import pytest
 
 from ampmigrate import engine
 from ampmigrate.options import Options
+from ampmigrate.placing import placed
 from ampmigrate.results import Change, Finding, Result, SetupResult
 from tests.support.projects import REPOSITORY, ampmigrate, git, snapshot, write_files
 
 
-def toy_migrate(tree, options):
+def toy_migrate(tree, options, *rest):
     result = Result()
     for path in filter(tree.is_target, tree.files):
         source = tree.read(path)
@@ -26,7 +27,7 @@ def toy_migrate(tree, options):
             result.changes.append(Change(source, source.text.replace("old", "new")))
             result.setups.append(SetupResult(path, 1, "native"))
             result.findings.append(Finding(path, 1, 1, "AMP901", "note", "Renamed."))
-    return result
+    return placed(result, tree)
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +98,9 @@ def test_diff_of_a_project_elsewhere_says_where_it_applies(tmp_path):
 )
 def test_options_reach_the_engine(flags, options, monkeypatch):
     seen = []
-    monkeypatch.setattr(engine, "migrate", lambda tree, given: seen.append(given) or Result())
+    monkeypatch.setattr(
+        engine, "migrate", lambda tree, given, *rest: seen.append(given) or Result()
+    )
     ampmigrate("rewrite", *flags, ".")
     assert seen == [options]
 
@@ -113,7 +116,7 @@ def test_wrong_usage(args, project):
     [(KeyError("x"), "failed with KeyError: 'x'"), (KeyboardInterrupt(), "Interrupted")],
 )
 def test_failure_in_a_later_project_writes_nothing(error, message, tmp_path, monkeypatch):
-    def migrate(tree, options):
+    def migrate(tree, options, *rest):
         if tree.root.name == "second":
             raise error
         return toy_migrate(tree, options)

@@ -1,0 +1,68 @@
+"""Migrates the independent parts of a large tree side by side."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+_MOST_WORKERS = 8  # A large project's syntax trees take some hundred megabytes.
+
+
+def can_fork() -> bool:
+    return sys.platform == "linux" and threading.active_count() == 1
+
+
+def forked_map(
+    work: Callable[[Item], Answer], items: Sequence[Item]
+) -> Iterator[tuple[int, Answer]]:
+    """Each item's index and answer, as they are ready.
+
+    A process for each item, and not a pool: ending it is much faster than freeing its trees.
+    """
+    context = multiprocessing.get_context("fork")
+    limit = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    waiting = list(enumerate(items))[::-1]
+    running: dict[Any, tuple[int, BaseProcess]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < limit:
+                index, item = waiting.pop()
+                reader, writer = context.Pipe(duplex=False)
+                process = context.Process(target=_answer, args=(work, item, writer))
+                process.start()
+                writer.close()
+                running[reader] = index, process
+            for ready in wait(list(running)):
+                index, worker = running[ready]
+                yield index, _received(ready, partial(work, items[index]))
+                worker.join()
+                del running[ready]
+    finally:
+        for _, worker in running.values():
+            worker.kill()
+            worker.join()
+
+
+def _answer(work: Callable[[Item], Answer], item: Item, writer: Connection) -> None:
+    try:
+        writer.send(work(item))
+    finally:
+        os._exit(0)  # After a failure too: the parent then does the work, and sees the error.
+
+
+def _received(reader: Any, redo: Callable[[], Answer]) -> Answer:
+    try:
+        with reader:
+            answer: Answer = reader.recv()
+            return answer
+    except (EOFError, OSError):
+        pass
+    return redo()
