@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 import signal
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,48 +12,66 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .journal import NAME, Entry, Journal, WriteError, digest
+
 if TYPE_CHECKING:
     from ..results import Change
 
 
-class WriteError(Exception):
-    """The message says what went wrong and what state the files are in."""
-
-
-@dataclass
+@dataclass(frozen=True)
 class _Replacement:
-    path: Path
+    entry: Entry
     old: bytes
     new: bytes
-    staged: Path | None = None
-    backup: Path | None = None
-    attempted: bool = False
 
 
-def write_changes(changes: Iterable[Change]) -> None:
+def write_changes(changes: Iterable[Change], roots: Iterable[Path] = ()) -> None:
     """Stage each new file and a backup beside the original, then swap them in by renaming.
 
-    A rename needs no free space, so the swap can be undone even on a full disk.
+    A rename needs no free space, so the swap can be undone even on a full disk. Each of the
+    projects at `roots` gets a journal of its own, in case this process dies.
     """
     replacements = [_prepare(change) for change in changes]
-    problems = [f"{each.path}: {problem}" for each in replacements if (problem := _obstacle(each))]
+    problems = [f"{each.entry.target}: {why}" for each in replacements if (why := _obstacle(each))]
     if problems:
         raise WriteError("\n".join([*problems, "Nothing was written."]))
+    journals = _journals([each.entry for each in replacements], set(roots))
+    begun: list[Journal] = []
     with _deferred_signals() as interrupted:
+
+        @contextmanager
+        def step(path: Path) -> Iterator[None]:
+            try:
+                yield
+            except OSError as error:
+                raise WriteError(f"{path}: {error.strerror or error}") from error
+            if interrupted():
+                raise WriteError("Interrupted.")
+
         try:
-            for step in (_stage, _swap):
-                for replacement in replacements:
-                    _run(step, replacement)
-                    if interrupted():
-                        raise WriteError("Interrupted.")
+            for journal in journals:
+                with step(journal.path):
+                    journal.path.touch(exist_ok=False)
+                    begun.append(journal)
+                    journal.begin()
+            for each in replacements:
+                with step(each.entry.target):
+                    _stage(each)
+            for journal in journals:
+                with step(journal.path):
+                    journal.seal()
+            for each in replacements:
+                with step(each.entry.target):
+                    _swap(each)
         except BaseException as error:
-            stranded = _roll_back(replacements)
+            stranded = [line for journal in begun for line in _roll_back(journal)]
             if not stranded and not isinstance(error, WriteError):
                 raise
             outcome = stranded or ["Nothing was written."]
             raise WriteError("\n".join([str(error), *outcome])) from error
-        finally:
-            _remove_temporary_files(replacements)
+        for journal in journals:
+            with suppress(OSError):  # The write is complete, and the next run tidies up.
+                journal.discard()
 
 
 def _prepare(change: Change) -> _Replacement:
@@ -64,47 +81,51 @@ def _prepare(change: Change) -> _Replacement:
     except UnicodeEncodeError as error:
         problem = f"{source.path}: the new text cannot be encoded as {source.encoding}"
         raise WriteError(f"{problem}\nNothing was written.") from error
-    # Replacing the file behind a link keeps the link.
-    return _Replacement(source.path.resolve(), source.encode(source.text), new)
+    old = source.encode(source.text)
+    return _Replacement(Entry(source.path, os.urandom(8).hex(), digest(old), digest(new)), old, new)
+
+
+def _journals(entries: list[Entry], roots: set[Path]) -> list[Journal]:
+    """One for each project, in the innermost folder that holds all its changes."""
+    projects: dict[Path | None, list[Entry]] = {}
+    for each in entries:
+        outermost = min(roots.intersection(each.path.parents), default=None)
+        projects.setdefault(outermost, []).append(each)
+    return [
+        Journal(Path(os.path.commonpath([each.path.parent for each in own]), NAME), own)
+        for own in projects.values()
+    ]
 
 
 def _obstacle(replacement: _Replacement) -> str | None:
-    path = replacement.path
+    path = replacement.entry.target
     try:
         if path.read_bytes() != replacement.old:
             return "changed since it was read"
-        # A rename would succeed regardless, and os.access always says yes to root.
-        if not path.stat().st_mode & 0o222 or not os.access(path, os.W_OK):
+        if _is_read_only(path):
             return "read-only"
+        if _is_read_only(path.parent):
+            return "its folder is read-only"
     except OSError as error:
         return error.strerror or str(error)
     return None
 
 
-def _run(step: Callable[[_Replacement], None], replacement: _Replacement) -> None:
-    try:
-        step(replacement)
-    except OSError as error:
-        raise WriteError(f"{replacement.path}: {error.strerror or error}") from error
+def _is_read_only(path: Path) -> bool:
+    # A rename would replace a read-only file regardless, and os.access always says yes to root.
+    return not path.stat().st_mode & 0o222 or not os.access(path, os.W_OK)
 
 
 def _stage(replacement: _Replacement) -> None:
-    path = replacement.path
-    replacement.staged = _temporary_beside(path, ".new")
-    _fill(replacement.staged, replacement.new, like=path)
-    os.utime(replacement.staged)
-    replacement.backup = _temporary_beside(path, ".old")
-    _fill(replacement.backup, replacement.old, like=path)
+    entry = replacement.entry
+    _create(entry.staged, replacement.new, like=entry.target)
+    os.utime(entry.staged)
+    _create(entry.backup, replacement.old, like=entry.target)
 
 
-def _temporary_beside(path: Path, suffix: str) -> Path:
-    descriptor, name = tempfile.mkstemp(suffix, ".ampmigrate-", path.parent)
-    os.close(descriptor)
-    return Path(name)
-
-
-def _fill(path: Path, data: bytes, *, like: Path) -> None:
-    with path.open("wb") as file:
+def _create(path: Path, data: bytes, *, like: Path) -> None:
+    # Private until it has the mode of the original.
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())  # Some file systems report a full disk only here.
@@ -118,31 +139,27 @@ def _fill(path: Path, data: bytes, *, like: Path) -> None:
 
 
 def _swap(replacement: _Replacement) -> None:
-    assert replacement.staged
+    entry = replacement.entry
     if problem := _obstacle(replacement):
-        raise WriteError(f"{replacement.path}: {problem}")
-    replacement.attempted = True
-    os.replace(replacement.staged, replacement.path)
+        raise WriteError(f"{entry.target}: {problem}")
+    os.replace(entry.staged, entry.target)
 
 
-def _roll_back(replacements: list[_Replacement]) -> list[str]:
-    """Return a line for each file that could not be restored."""
+def _roll_back(journal: Journal) -> list[str]:
+    """Return a line for each file that could not be restored. The journal then stays."""
     stranded = []
-    for each in replacements:
-        if each.attempted and each.staged and each.backup and not each.staged.exists():
-            try:
-                os.replace(each.backup, each.path)
-            except OSError:
-                stranded.append(f"{each.path} could not be restored; its original is {each.backup}")
-                each.backup = None
+    for each in journal.entries:
+        try:
+            if each.is_replaced:
+                if each.is_edited:
+                    raise OSError("edited meanwhile")
+                os.replace(each.backup, each.target)
+        except OSError:
+            stranded.append(f"{each.target} could not be restored; its original is {each.backup}")
+    if not stranded:
+        with suppress(OSError):
+            journal.discard()
     return stranded
-
-
-def _remove_temporary_files(replacements: list[_Replacement]) -> None:
-    for each in replacements:
-        for path in filter(None, (each.staged, each.backup)):
-            with suppress(OSError):
-                path.unlink()
 
 
 @contextmanager

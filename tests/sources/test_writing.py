@@ -3,7 +3,6 @@ import itertools
 import os
 import shutil
 import signal
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,8 +16,8 @@ FILES = {
     "b.py": b"# coding: latin-1\nold = '\xe9'",
     "sub/c.py": b"old\r",
 }
-# Each call that touches the disk, and how often one write of FILES makes it.
-CALLS = [(tempfile, "mkstemp", 6), (os, "fsync", 6), (shutil, "copystat", 6), (os, "replace", 3)]
+# Calls that can meet a full disk, and how often staging and swapping FILES makes them.
+CALLS = [(os, "fsync", 7), (shutil, "copystat", 6), (os, "replace", 3)]
 EVERY_CALL = [
     pytest.param(module, name, index, id=f"{name}-{index}")
     for module, name, count in CALLS
@@ -75,6 +74,13 @@ def test_names_every_obstacle_before_writing(changes, tmp_path):
     with pytest.raises(WriteError, match=r"b\.py: read-only\n.*c\.py: changed since it was read"):
         write_changes(changes)
     assert snapshot(tmp_path) == FILES | {"sub/c.py": b"edited\n"}
+
+
+def test_names_a_read_only_folder_before_writing(changes, tmp_path):
+    (tmp_path / "sub").chmod(0o555)
+    with pytest.raises(WriteError, match=r"c\.py: its folder is read-only\nNothing was written"):
+        write_changes(changes)
+    assert snapshot(tmp_path) == FILES
 
 
 def test_edit_made_during_the_write_survives(changes, tmp_path, monkeypatch):
