@@ -55,7 +55,8 @@ class _Pair:
             row = Row(self.name, index + 1, old, new, gaps, judged=index < horizon)
             self.comparison.rows.append(row)
             differences = [*self._in_setup(old, new)]
-            if row.judged:
+            # Chaos does not excuse weights that turn to NaN.
+            if row.judged or not math.isfinite(new.change_norm):
                 differences += self._in_numbers(row)
             for quantity, detail, cause in differences:
                 yield Divergence(self.name, row.number, quantity, detail, cause, gaps.get(quantity))

@@ -82,8 +82,11 @@ class Judge:
     def _run_migrated(self, original: Run, name: str = "migrated version") -> Run:
         run = self._runner.run(name, self._versions.migrated, shim=False, max_scale=self._max_scale)
         imports = run.events["apex_import"]
-        lacks_apex = imports and not self._real_apex and (run.crashed or not _uses_half(run))
-        lacks_apex = lacks_apex and (run.crashed or _uses_half(original))
+        if run.crashed:
+            misses_apex = bool(re.search(r"(?i)apex|'amp'", _last_error(run)))
+        else:  # A guarded import falls back to float32.
+            misses_apex = _uses_half(original) and not _uses_half(run)
+        lacks_apex = imports and misses_apex and not self._real_apex
         if lacks_apex or run.events["real_amp"] or any(t.redirected for t in run.trainers.values()):
             uses = run.events["real_amp"] or imports
             place = f" ({uses[0]['where']})" if uses else ""
@@ -103,7 +106,10 @@ class Judge:
                 "The script runs none of the Python files that the migration changes, so both"
                 " versions are the same program. Does it import an installed copy of the project?"
             )
-        if self._versions.original and not run.events["apex_import"]:
+        # A library may have imported Apex first, and then the project's import is not heard of.
+        texts = [each for each in self._versions.original.values() if isinstance(each, bytes)]
+        has_apex = run.events["apex_import"] or any(b"apex" in text for text in texts)
+        if self._versions.original and not has_apex:
             raise Inconclusive(
                 "The original never imports Apex. Give --base a revision from before the migration,"
                 " and the script the arguments that switch mixed precision on."
@@ -159,8 +165,8 @@ class Judge:
         if len({row.number for row in taken if row.number < horizon}) < _FEWEST_JUDGED_STEPS:
             return Verdict("inconclusive", self._why_too_noisy(original, horizon))
         self._notes.append(
-            f"From step {horizon} on only dtypes are compared: by then the original strays too far"
-            " from itself when it is run again with other rounding."
+            f"From step {horizon} on only dtypes and NaNs count: by then the original strays too"
+            " far from itself when it is run again with other rounding."
         )
         return Verdict("agree", f"The versions agree over the first {_steps(horizon - 1)}.")
 
@@ -238,9 +244,9 @@ def _starts_apart(original: Run, other: Run) -> bool:
 
 def _too_nondeterministic(step: int) -> str:
     return (
-        f"The script is too nondeterministic to judge: two runs of the original part by step {step},"
-        " with the same seeds. Look for randomness from the clock, the system, threads or a"
-        " generator of its own."
+        f"The script is too nondeterministic to judge: two runs of the original part by step"
+        f" {step}, with the same seeds. Look for randomness from the clock, the system, threads"
+        " or a generator of its own."
     )
 
 
@@ -270,8 +276,13 @@ def _crash(run: Run) -> str:
 def _of_crash(run: Run) -> str:
     if "since the last update()" in run.output or "is being called after step()" in run.output:
         return "`scaler.update()` is missing, or `unscale_` runs twice before it."
-    errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", run.output, re.MULTILINE)
-    return errors[-1] if errors else "See the script's output."
+    return _last_error(run) or "See the script's output."
+
+
+def _last_error(run: Run) -> str:
+    errors = re.findall(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*)", run.output, re.M)
+    # A launcher's own error follows that of its worker.
+    return next((each for each in reversed(errors) if not each.startswith("torch.distributed")), "")
 
 
 def _steps(count: int) -> str:

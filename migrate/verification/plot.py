@@ -62,7 +62,7 @@ class _Axis:
         if low > 0 and high > _LOGARITHMIC_RANGE * low:
             return cls(math.log(low), math.log(high), True)
         margin = (high - low or abs(high) or 1) * 0.05
-        return cls(low - margin, high + margin, False)
+        return cls(low - margin if low < 0 else max(0, low - margin), high + margin, False)
 
     def share(self, value: float) -> float:
         return ((math.log(value) if self.logarithmic else value) - self.low) / (

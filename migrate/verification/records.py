@@ -134,10 +134,11 @@ class Run:
         for path in sorted(self.folder.glob("*.jsonl")):
             with path.open("rb") as file:
                 file.seek(self._offsets[path])
-                for line in file:
-                    if line.endswith(b"\n"):
-                        self._offsets[path] += len(line)
-                        self._add(self._processes[path], json.loads(line))
+                # What follows the last line end is still being written.
+                *lines, _ = file.read().split(b"\n")
+            for line in lines:
+                self._offsets[path] += len(line) + 1
+                self._add(self._processes[path], json.loads(line))
 
     def _add(self, trainer: Trainer, fields: dict[str, Any]) -> None:
         event = fields.pop("event")

@@ -140,7 +140,8 @@ def _finite(value: float | None) -> float | None:
 
 def _escaped(text: str) -> str:
     """Paths and messages of the user's must not become markup, links or mentions."""
-    text = re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", neutralise(text))
+    markup = r"(`[\w .()-]+`)|[\\`*_\[\]<>|&~$#!]"
+    text = re.sub(markup, lambda found: found[1] or f"\\{found[0]}", neutralise(text))
     return text.replace("@", "@<!-- -->")
 
 

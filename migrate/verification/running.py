@@ -19,7 +19,7 @@ from .verdicts import Inconclusive
 
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 3
-_OUTPUT_LINES = 25
+_OUTPUT_LINES = 40
 _OUTPUT_BYTES = 16_000
 
 Progress = Callable[[str, int, bool], None]
@@ -127,7 +127,9 @@ class Runner:
         while True:
             run.status = process.poll()
             run.read_more()
-            if run.status is not None or run.reached_limit:
+            # Workers without a process group do not say how many more of them are to come.
+            is_all = all(each.startswith(("rank", "MainProcess")) for each in run.trainers)
+            if run.status is not None or (run.reached_limit and is_all):
                 return False
             if run.progress != steps:
                 steps, deadline = run.progress, time.monotonic() + self._program.timeout

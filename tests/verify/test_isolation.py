@@ -20,7 +20,7 @@ import os, pathlib, shutil
 out = pathlib.Path(sys.argv[2].partition("=")[2])
 assert open("../data/a.txt").read() == "beside" and open("ignored.txt").read() == "ignored"
 assert os.path.islink("big.pt") and os.path.islink("images"), "big data is not copied"
-assert sum(len(files) for _, _, files in os.walk("images")) == 1200
+assert sum(len(files) for _, _, files in os.walk("images")) == 1002
 assert os.path.getsize("big.pt") == os.path.getsize("big.log") == 2 << 20
 assert not os.path.exists("new.pt") and os.listdir(out) == ["model.pt"], "left by another run"
 for path in ("big.pt", "new.pt", out / "model.pt", out / "new.pt", "images/0/cache.pt"):
@@ -30,6 +30,7 @@ for path in ("big.log", "ignored.txt", "../data/a.txt", "linked/a.txt"):
     with open(path, "a") as file:
         file.write("!")
 assert open("../data/a.txt").read() == "beside!!" and os.path.getsize("big.log") > 2 << 20
+assert os.system("cp ignored.txt big.bin && rm images/1/3*.png") == 0
 os.rename("images/1/1.png", "moved.png")
 os.remove("images/0/0.png")
 shutil.rmtree("images")
@@ -42,8 +43,8 @@ def test_files_are_found_and_left_alone(base, tmp_path):
     before = {"train.py": edited(APEX_VERSION, edits), ".gitignore": "ignored.txt\nimages"}
     after = {"train.py": edited(MIGRATED_VERSION, edits)} if base else {}
     project = migrated_repository(tmp_path / "project", before, after)
-    write_files(project, {"ignored.txt": "ignored", "big.pt": BIG, "big.log": BIG})
-    write_files(project, {f"images/{n % 2}/{n}.png": "" for n in range(1200)})
+    write_files(project, {"ignored.txt": "ignored", "big.pt": BIG, "big.log": BIG, "big.bin": BIG})
+    write_files(project, {f"images/{n % 2}/{n}.png": "" for n in range(1002)})
     write_files(tmp_path, {"data/a.txt": "beside", "out/model.pt": "precious"})
     (project / "linked").symlink_to(tmp_path / "data")
     files = snapshot(tmp_path)

@@ -209,3 +209,14 @@ def test_o3_does_not_excuse_a_clip_that_is_lost(tmp_path):
     )
 
     assert report["divergence"]["quantity"] == "gradient_norm"
+
+
+def test_weights_that_turn_to_nan_count_even_in_chaos(tmp_path):
+    phase = "1e7 * model[0].weight.sum().item() * (step >= 7)"
+    poison = f"{UNSCALE}    model[0].bias.grad /= step != 9\n"
+    after = {"output = model": "x = x * (1 + 2**-12); output = model", UNSCALE: poison}
+
+    report = verify_edits(tmp_path, both={"model(x)": f"model((x + {phase}).sin())"}, after=after)
+
+    assert not report["steps"][9]["judged"]
+    assert report["divergence"]["step"] == 10

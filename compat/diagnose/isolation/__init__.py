@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from . import imports, journal, seeds, writes
+from . import imports, journal, native_writers, seeds, writes
 
 
 def start(after_import: Callable[[str, Callable[[], object]], None]) -> None:
     settings = journal.settings()
     imports.redirect(settings["project"], settings["sandbox"])
     writes.guard(settings)
+    native_writers.announce(after_import)
     seeds.fix(settings, after_import)

@@ -15,9 +15,13 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from . import journal
+
+# `Random()` seeds itself, and importing torch._dynamo wraps `torch.manual_seed`.
+_GO_BETWEENS = ("random", "torch._compile", "torch._dynamo.eval_frame")
 
 
 def fix(
@@ -83,7 +87,7 @@ class _Seeds:
         @functools.wraps(original)
         def seeded(*args: Any, **kwargs: Any) -> Any:
             caller = sys._getframe(1)
-            if caller.f_globals.get("__name__") == "random" and caller.f_back:
+            while caller.f_back and caller.f_globals.get("__name__") in _GO_BETWEENS:
                 caller = caller.f_back
             module = caller.f_globals.get("__name__", "")
             # Temporary names must stay random, and torch passes on seeds that are settled.
@@ -93,6 +97,9 @@ class _Seeds:
             seed = self._settle(f"{owner.__name__}.{name} {module} {caller.f_code.co_name}", given)
             return original(*args[:position], seed, *args[position + 1 :], **kwargs)
 
+        # `worker_init_fn=random.seed` is pickled by this name.
+        if isinstance(owner, ModuleType):
+            seeded.__module__, seeded.__qualname__ = owner.__name__, name
         setattr(owner, name, seeded)
 
     def _settle(self, purpose: str, given: Any) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import sys
 from typing import Any
@@ -24,6 +25,7 @@ _CHANGES_AN_ENTRY = {
     "os.link": [(1, 3)],
 }
 _CHANGES_CONTENTS = {"os.truncate", "os.rmdir", "shutil.rmtree", "sqlite3.connect"}
+_FILE_COMMANDS = {"cp", "mv", "rm", "rsync", "mkdir", "touch", "tee", "ln", "tar", "unzip", ">"}
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "HF_HOME")
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
 
@@ -56,6 +58,16 @@ class _Guard:
                 self._before_change(args[0], follows=True)
         elif event == "os.chdir" and not isinstance(args[0], int):
             self._unlink_along(os.path.abspath(os.fsdecode(args[0])), truncates=False)
+        elif event in ("os.system", "subprocess.Popen"):
+            self._before_command(args[0 if event == "os.system" else 1])
+
+    def _before_command(self, command: Any) -> None:
+        """Scripts clear and fill their output folders with `rm -r out/*` and `cp`."""
+        parts = command if isinstance(command, list | tuple) else [command]
+        words = re.findall(r">|[^\s'\";&|<>]+", " ".join(map(os.fsdecode, parts)))
+        if not _FILE_COMMANDS.isdisjoint(map(os.path.basename, words)):
+            for word in words:
+                self._unlink_along(os.path.abspath(word), truncates=False)
 
     def _before_change(self, name: Any, *, follows: bool, truncates: bool = False) -> None:
         if not isinstance(name, str | bytes | os.PathLike):

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import os
-import sys
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 
-from ..._patching import wrap
 from .. import events
 from ..exiting import on_exit
 from ..isolation import journal
@@ -35,10 +32,3 @@ def start() -> None:
         variations.MasterSteps(_forever)
     if settings["max_scale"]:
         variations.limit_loss_scale(_forever, settings["max_scale"])
-    wrap(_forever, torch.serialization, "_open_zipfile_writer", _announce_write)
-
-
-def _announce_write(original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
-    """`torch.save` opens its file in C++, where the sandbox does not hear of it."""
-    sys.audit("open", file, "w", os.O_WRONLY | os.O_TRUNC)
-    return original(file, *args, **kwargs)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...amp._masters import HALF_DTYPES
 from ..isolation import journal
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 _PRODUCTS = {
     *("linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm", "einsum"),

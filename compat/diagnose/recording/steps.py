@@ -15,11 +15,10 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._patching import wrap
-from ...amp._masters import HALF_DTYPES
 from .. import events
 from ..exiting import stop_now
 from ..isolation import journal
-from .operations import Operations, graph_nodes
+from .operations import HALF_DTYPES, Operations, graph_nodes
 from .sketch import sketch
 
 _SCALE = "ampmigrate.scale"

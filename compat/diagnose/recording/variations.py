@@ -15,8 +15,8 @@ from torch.optim.optimizer import (
 )
 
 from ..._patching import wrap
-from ...amp._masters import HALF_DTYPES, cast_state
 from ..importing import after_import
+from .operations import HALF_DTYPES
 from .steps import has_closure
 
 
@@ -52,6 +52,9 @@ class MasterSteps:
         undo.enter_context(register_optimizer_step_post_hook(self._swap_out))
 
     def _swap_in(self, optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+        # Not at the top: this module loads with torch, which the shim may be busy importing.
+        from ...amp._masters import cast_state
+
         if has_closure(args, kwargs):
             return
         for params in (group["params"] for group in optimizer.param_groups):
