@@ -73,4 +73,6 @@ def _selected(result: Result, codes: set[str]) -> Result:
         replace(setup, findings=tuple(each for each in setup.findings if each.code in codes))
         for setup in result.setups
     ]
-    return Result(result.changes, setups, [each for each in result.findings if each.code in codes])
+    reported = [each for each in result.findings if each.code in codes]
+    ignored = [each for each in result.findings if each.code not in codes]
+    return Result(result.changes, setups, reported, ignored)

@@ -51,6 +51,8 @@ class SetupResult:
     """Those of the result's findings that are about this setup."""
     scripts: tuple[Path, ...] = field(default=(), compare=False)
     """The programs that run it, nearest first."""
+    edited_lines: frozenset[tuple[Path, int]] = field(default=frozenset(), compare=False)
+    """Where its own edits are, in the Python as it was. Tells apart setups that share a file."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Result:
     changes: list[Change] = field(default_factory=list)
     setups: list[SetupResult] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    ignored: list[Finding] = field(default_factory=list)
+    """The findings that `select` and `ignore` keep out of the reports."""
 
     @property
     def is_complete(self) -> bool:
@@ -73,3 +77,4 @@ class Result:
         self.changes += other.changes
         self.setups += other.setups
         self.findings += other.findings
+        self.ignored += other.ignored

@@ -3,6 +3,8 @@
 import ast
 import os
 import re
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
@@ -50,7 +52,14 @@ class Fate:
             files=tuple(sorted(module.path for module in modules)),
             findings=tuple(sorted({self.finding(), *(self.plan.findings if is_native else ())})),
             scripts=tuple(self.setup.flow.project.scripts_reaching(home)),
+            edited_lines=frozenset(self._edited_lines() if is_native else ()),
         )
+
+    def _edited_lines(self) -> Iterator[tuple[Path, int]]:
+        for module, edits in self.plan.edits.files.items():
+            lines = [bisect_right(module.line_offsets, start) for start, _ in edits.spans]
+            lines += [n for s in edits.statements for n in (s.lineno, s.end_lineno or s.lineno)]
+            yield from ((module.path, line) for line in lines)
 
     def finding(self) -> Finding:
         anchor, obstacle = self.setup.anchor, self.obstacle
