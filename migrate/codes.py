@@ -252,7 +252,8 @@ HALF_OUTPUTS = _code(
     "half-outputs",
     """At O2 and O3 Apex cast the model's outputs to fp32 before the loss saw them. Here they are
     not known to be plain tensors, so no `.float()` was added. torch's own losses cast for
-    themselves, but a hand-written sigmoid or clamp before them now rounds in half precision.""",
+    themselves, but a hand-written sigmoid or clamp before them now rounds in half precision.
+    The same goes for a result that is handed to another library, or moved to the CPU.""",
 )
 UNSCALED_AT_O0 = _code(
     "AMP213",
@@ -268,6 +269,13 @@ SKIPPED = _code(
     """A `# ampmigrate: skip` comment protects this code. A setup is migrated whole or not at all,
     so the one that it belongs to was left as it is, and still needs Apex or `ampmigrate run`. If
     the code belongs to no setup, its file did not get an edit that it would otherwise get.""",
+)
+UNUSED_PARAMETERS = _code(
+    "AMP214",
+    "unused-parameters",
+    """Apex's DistributedDataParallel allowed parameters that never get a gradient. torch's needs
+    `find_unused_parameters=True` for that, and then raises on re-entrant activation checkpointing,
+    which this project seems to use. Pass `use_reentrant=False` to `checkpoint` to have both.""",
 )
 
 # 3xx: the rest of Apex.
@@ -308,8 +316,10 @@ INSTALLS_APEX = _code(
 NOTEBOOK = _code(
     "AMP306",
     "notebook",
-    """This notebook imports Apex, and notebooks are not rewritten. Change the import to
-    `from ampmigrate.compat import amp`, or export the notebook as a script and rewrite that.""",
+    """Apex code in a notebook could not be rewritten. If it is in a cell that runs elsewhere, such
+    as under `%%writefile` or `%%bash`, only that cell was left: save it as a file and rewrite that.
+    If it is in a cell that does not parse or under an unknown magic, or the notebook cannot be
+    read, the whole notebook was left: fix what the message names, and run again.""",
 )
 
 # 4xx: kernels that need fp32.
@@ -387,4 +397,11 @@ INTERNAL_ERROR = _code(
     """ampmigrate checks each result before it writes: it must compile, have no new undefined name
     and be left alone by a second run. This one failed, or the analysis before it did. That is a bug
     in ampmigrate; please report it with the code around this line.""",
+)
+OLD_SYNTAX = _code(
+    "AMP903",
+    "old-syntax",
+    """The file was migrated, but also has syntax that today's Python rejects, and `torch.amp` needs
+    today's Python. That syntax was left as it is. Change `async=True` to `non_blocking=True`, give
+    `print` its brackets, and port the rest of any Python 2 code.""",
 )

@@ -18,16 +18,19 @@ from .options import Options
 from .parallel import can_fork, forked_map
 from .placing import placed
 from .results import Change, Finding, Progress, Result
-from .rules.fates import Skipped, decide, spread_fallbacks, unreadable_findings
+from .rules.fates import Skipped, decide, spread_fallbacks
 from .rules.leftovers import find_leftovers
 from .rules.plan import Obstacle, finding
 from .rules.project import plan_project
+from .rules.unreadable import reading_findings
 from .sources import Tree
+from .sources.limits import room_to_recurse
 
 _PARTS_WORTH_FORKING = 3
 _CHECKING_STARTS_AT = 0.6  # of a part's time
 
 
+@room_to_recurse()
 def migrate(
     tree: Tree, options: Options, progress: Progress = lambda done: None, may_fork: bool = False
 ) -> Result:
@@ -63,7 +66,9 @@ def migrate(
 
 
 def _has_work(tree: Tree, options: Options) -> bool:
-    return options.extensions or any(b"apex" in tree.raw(path) for path in tree.files)
+    return options.extensions or any(
+        b"apex" in tree.raw(path) or tree.is_out_of_reach(path) for path in tree.files
+    )
 
 
 def _checked(tree: Tree, options: Options, progress: Progress) -> Result:
@@ -115,7 +120,7 @@ class _Run:
         findings = [f for f in plan.findings if is_target(f.path)] + [
             fate.finding() for fate in fates
         ]
-        findings += unreadable_findings(self.project)
+        findings += reading_findings(self.project, changes)
         findings += self.left_alone.values()
         return Result(
             changes=sorted(changes, key=lambda change: change.source.path),

@@ -17,7 +17,7 @@ def placed(result: Result, tree: Tree) -> Result:
 
     def moved(finding: Finding) -> Finding:
         at = place(finding.path, finding.line, finding.column)
-        return replace(finding, **at._asdict(), excerpt_column=finding.column)
+        return replace(finding, **at._asdict())
 
     def moved_setup(setup: SetupResult) -> SetupResult:
         at = place(setup.path, setup.line, 1)

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import ast
-import re
-import warnings
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
 from ..sources import SourceFile
+from ..sources.lexing import LINE as LINE
+from ..sources.limits import MAX_DEPTH
+from ..sources.parsing import nested_too_deeply
+from ..sources.parsing import parse as parse
 from .syntax import Definition, Function, decorator_names, start, unparse
 
-LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _LEAVES = (ast.expr_context, ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
-
-
-def parse(text: str) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # old code is full of invalid escape sequences
-        return ast.parse(text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 class Scope:
@@ -156,11 +151,13 @@ class Module:
 
     def _index(self) -> None:
         self.tree.__dict__["scope"] = self.scope
-        stack: list[tuple[ast.AST, ast.AST, Scope]] = [
-            (child, self.tree, self.scope) for child in reversed(self.tree.body)
+        stack: list[tuple[ast.AST, ast.AST, Scope, int]] = [
+            (child, self.tree, self.scope, 1) for child in reversed(self.tree.body)
         ]
         while stack:
-            node, above, scope = stack.pop()
+            node, above, scope, depth = stack.pop()
+            if depth > MAX_DEPTH:
+                raise nested_too_deeply(getattr(node, "lineno", 0) or getattr(above, "lineno", 1))
             fields = node.__dict__
             fields["parent"], fields["scope"] = above, scope
             if type(node) is ast.Name:
@@ -175,9 +172,13 @@ class Module:
                 value = fields.get(name)
                 home = inner if name in ("body", "args") else scope
                 if type(value) is list:
-                    stack += [(v, node, home) for v in reversed(value) if isinstance(v, ast.AST)]
+                    stack += [
+                        (v, node, home, depth + 1)
+                        for v in reversed(value)
+                        if isinstance(v, ast.AST)
+                    ]
                 elif isinstance(value, ast.AST) and not isinstance(value, _LEAVES):
-                    stack.append((value, node, home))
+                    stack.append((value, node, home, depth + 1))
 
     def _record(self, node: ast.AST, scope: Scope) -> Scope:
         """Index one node, and return the scope of its body."""

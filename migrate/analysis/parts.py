@@ -7,7 +7,7 @@ another, time grows with their number and not its square, and memory is freed af
 from collections import defaultdict
 from pathlib import Path
 
-from ..sources import Tree
+from ..sources import Tree, is_notebook
 from .project import Project
 from .setups import clusters
 
@@ -26,12 +26,13 @@ def independent_parts(tree: Tree) -> list[Tree]:
     sources = set(tree.files)
     with_code = [name for name, paths in folders.items() if not sources.isdisjoint(paths)]
     # A script at the top can reach everything below it, by ways that no import shows.
-    if "" in with_code or len(with_code) < 2:
+    has_script = any(path in sources and not is_notebook(path) for path in folders.get("", ()))
+    if has_script or len(with_code) < 2:
         return [tree]
     project = Project(tree)
     imports = {
         name: {
-            i.parts[depth]
+            i.parts[depth] if len(i.parts) > depth + 1 else ""
             for path in sources.intersection(folders[name])
             for i in project.imported_by(path)
         }

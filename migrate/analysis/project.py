@@ -5,31 +5,26 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ..sources import Tree, UnreadableSource
+from ..sources import Tree, UnreadableSource, is_notebook
+from ..sources.magics import module_name
 from .modules import Module, Scope, module_of, scope_of
 from .syntax import ancestors, constant, dotted, parent, unique
+from .unparsed import Unparsed, hidden_part
 
 _IMPORT = re.compile(
     r"from[ \t]+(\.*)([\w.]*)[ \t]+import[ \t]*(\([^)]*\)|(?:\\\s+|[^\r\n#;])*)"
     r"|import[ \t]+([\w., \t]+)"
 )
+_APEX = re.compile(rb"apex|amp\.(scale_loss|master_params)")
 _MAIN_GUARD = re.compile(rb"(?m)^if __name__\s*==")
 _WORD_BYTES = bytes(c if c > 127 or chr(c).isalnum() or c == 95 else 32 for c in range(256))
 # A file of the same name elsewhere in the project never stands in for these.
 _LIBRARIES = frozenset({"torch", "torchvision", "numpy", "apex", "ampmigrate"}) | frozenset(
     sys.stdlib_module_names
 )
-
-
-@dataclass(frozen=True)
-class Unparsed:
-    path: Path
-    line: int
-    reason: str
 
 
 class Project:
@@ -45,20 +40,45 @@ class Project:
 
     def module(self, path: Path) -> Module | None:
         if path not in self.parsed and path not in self.unparsed and path in self._files:
-            try:
-                self.parsed[path] = Module(self.tree.read(path))
-            except UnreadableSource as error:
-                self.unparsed[path] = Unparsed(path, error.line, error.reason)
-            except SyntaxError as error:
-                self.unparsed[path] = Unparsed(path, error.lineno or 1, error.msg)
-            except (ValueError, RecursionError, MemoryError) as error:
-                self.unparsed[path] = Unparsed(path, 1, str(error) or "nested too deeply")
+            loaded = self._load(path)
+            if isinstance(loaded, Module):
+                self.parsed[path] = loaded
+            else:
+                self.unparsed[path] = loaded
         return self.parsed.get(path)
+
+    def _load(self, path: Path) -> Module | Unparsed:
+        try:
+            module = Module(self.tree.read(path))
+        except UnreadableSource as error:
+            return Unparsed(path, error.line, error.reason)
+        except SyntaxError as error:
+            return Unparsed(path, error.lineno or 1, error.msg)
+        if hidden := hidden_part(module):
+            return Unparsed(path, hidden.line, f"code that trains or uses Apex {hidden.reason}")
+        return module
+
+    @cached_property
+    def unseen(self) -> list[Path]:
+        """The files of which nothing at all is known."""
+        return list(filter(self.tree.is_unseen, self.tree.files))
+
+    @cached_property
+    def _searched(self) -> list[Path]:
+        """Every file, less the notebooks that have nothing to do with Apex or with the project."""
+        notebooks = list(filter(is_notebook, self.tree.files))
+        run = {imported for path in notebooks for imported in self.imported_by(path)}
+        bystanders = {
+            path
+            for path in notebooks
+            if not (path in run or self.imported_by(path) or _APEX.search(self.tree.raw(path)))
+        }
+        return [path for path in self.tree.files if path not in bystanders]
 
     @cached_property
     def _word_index(self) -> dict[bytes, list[Path]]:
         index: dict[bytes, list[Path]] = defaultdict(list)
-        for path in self.tree.files:
+        for path in self._searched:
             for word in set(self.tree.raw(path).translate(_WORD_BYTES).split()):
                 index[word].append(path)
         return index
@@ -66,7 +86,7 @@ class Project:
     def files_with(self, word: str) -> list[Path]:
         if word.isascii():
             return self._word_index.get(word.encode(), [])
-        return [path for path in self.tree.files if not self.tree.raw(path).isascii()]
+        return [path for path in self._searched if not self.tree.raw(path).isascii()]
 
     def search(self, word: str, pattern: str = "") -> list[Module]:
         """The modules that have the word and match the pattern, in which `{}` is the word."""
@@ -86,7 +106,7 @@ class Project:
         """Everything importable, as a path without `.py`, by its last part."""
         found: dict[Path, None] = {}
         for path in self.tree.files:
-            found[path.with_suffix("")] = None
+            found[_location(path)] = None
             folder = path.parent
             while folder not in found and folder.is_relative_to(self.tree.root):
                 found[folder] = None
@@ -102,7 +122,12 @@ class Project:
 
     def _file_at(self, location: Path) -> Path | None:
         candidates = (location / "__init__.py", location.with_name(location.name + ".py"))
-        return next((path for path in candidates if path in self._files), None)
+        found = next((path for path in candidates if path in self._files), None)
+        return found or self._notebooks.get(location)
+
+    @cached_property
+    def _notebooks(self) -> dict[Path, Path]:
+        return {_location(path): path for path in self.tree.files if is_notebook(path)}
 
     def module_at(self, location: Path) -> Module | None:
         path = self._file_at(location)
@@ -129,7 +154,7 @@ class Project:
         tops = [
             top
             for top in self._by_stem.get(parts[0], ())
-            if self._descend(top, parts[1:]) and top != importer.with_suffix("")
+            if self._descend(top, parts[1:]) and top != _location(importer)
         ]
         visible = [top for top in tops if folder.is_relative_to(top.parent)]
         if visible:
@@ -170,7 +195,7 @@ class Project:
         return self._imported[path]
 
     def importers(self, path: Path) -> list[Path]:
-        stem = path.parent.name if path.stem == "__init__" else path.stem
+        stem = path.parent.name if path.stem == "__init__" else _location(path).name
         return [other for other in self.files_with(stem) if path in self.imported_by(other)]
 
     def import_closure(self, modules: Iterable[Module]) -> set[Path]:
@@ -201,7 +226,7 @@ class Project:
         return []
 
     def _runs(self, module: Module) -> bool:
-        return any(
+        return is_notebook(module.path) or any(
             isinstance(statement, ast.For | ast.While)
             or is_main_guard(statement)
             or _is_call(statement)
@@ -209,12 +234,17 @@ class Project:
         )
 
     def describe(self, node: ast.AST, seen_from: ast.AST | None = None) -> str:
-        """`line 3`, or `utils/train.py:3` when that is another file."""
+        """`line 3`, or `utils/train.py:3` when that is another file. Notebooks name the cell."""
         module = module_of(node)
         line = getattr(node, "lineno", 1)
         if seen_from is not None and module_of(seen_from) is module:
-            return f"line {line}"
-        return f"{self.relative(module.path)}:{line}"
+            return self.describe_line(module, line)
+        where = f", {self.describe_line(module, line)}" if is_notebook(module.path) else f":{line}"
+        return self.relative(module.path) + where
+
+    def describe_line(self, module: Module, line: int) -> str:
+        cell = module.source.cell_at(line)
+        return f"cell {cell.number}, line {cell.line}" if cell else f"line {line}"
 
     def relative(self, path: Path) -> str:
         root = self.tree.root
@@ -253,6 +283,11 @@ def is_set_by_main_block(module: Module, name: str) -> bool:
 def _is_call(statement: ast.stmt) -> bool:
     call = statement.value if isinstance(statement, ast.Expr) else None
     return isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
+
+
+def _location(path: Path) -> Path:
+    """Where an import finds the file. Only the stand-in for `%run` imports a notebook."""
+    return path.with_name(module_name(path.stem, is_notebook(path)))
 
 
 def _depth(path: Path) -> int:

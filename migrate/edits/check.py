@@ -6,21 +6,33 @@ from collections import Counter
 
 from pyflakes import checker, messages
 
-from ..analysis.modules import Module, parse
+from ..analysis.modules import Module
+from ..sources.notebooks import CrossesCells
+from ..sources.parsing import old_syntax_in, parse
 
 _UNDEFINED = (messages.UndefinedName, messages.UndefinedLocal, messages.UndefinedExport)
 
 
 def fault_in(module: Module, text: str) -> str | None:
     """What is wrong with the new text that was not wrong with the old."""
-    if (error := _compile_error(text)) and not _compile_error(module.source.text):
-        return f"the result does not compile ({error})"
+    try:
+        tree = parse(text)
+    except SyntaxError as error:
+        return f"the result does not compile ({error.msg})"
+    if {old.description for old in old_syntax_in(tree)} - {
+        old.description for old in old_syntax_in(module.tree)
+    }:
+        return "the result does not compile (invalid syntax)"
+    if (problem := _compile_error(tree)) and not _compile_error(parse(module.source.text)):
+        return f"the result does not compile ({problem})"
     try:
         module.source.encode(text)
     except UnicodeError:
         return "the result does not fit the file's encoding"
-    if undefined := _undefined(text):
-        added = undefined - _undefined(module.source.text)
+    except CrossesCells as error:
+        return str(error)
+    if undefined := _undefined(tree):
+        added = undefined - _undefined(parse(module.source.text))
         known = set(module.names) - {name for name in added if _was_bound(module, name)}
         if new := sorted(name for name in added if name not in known):
             return f"the result leaves `{new[0]}` undefined"
@@ -32,18 +44,17 @@ def _was_bound(module: Module, name: str) -> bool:
     return any(name in scope.bindings for scope in module.scopes)
 
 
-def _compile_error(text: str) -> str | None:
+def _compile_error(tree: ast.Module) -> str | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            compile(parse(text), "<rewritten>", "exec", dont_inherit=True)
+            compile(tree, "<rewritten>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError) as error:
         return str(error)
     return None
 
 
-def _undefined(text: str) -> Counter[str]:
-    tree = parse(text)
+def _undefined(tree: ast.Module) -> Counter[str]:
     # With a star import in the file pyflakes stops reporting undefined names.
     tree.body = [
         s for s in tree.body if not (isinstance(s, ast.ImportFrom) and s.names[0].name == "*")

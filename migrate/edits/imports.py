@@ -3,35 +3,53 @@
 import ast
 
 from ..analysis.modules import Module, Scope
-from ..analysis.syntax import is_docstring, parent
+from ..analysis.syntax import ancestors, is_docstring, parent
+from ..sources import is_notebook
 from .plan import Edits
 
 
 def add_imports(edits: Edits) -> None:
     for module, file in list(edits.files.items()):
         lines = list(file.imports)
-        needs_torch = not all(_sees_torch(scope) for scope in file.torch_users)
-        if needs_torch:
-            _add_torch(edits, module)
+        above = _statements_above_new_code(edits, module)
+        leading = _leading_imports(above)
+        if not all(_sees_torch(scope, above) for scope in file.torch_users):
+            _add_torch(edits, module, above)
         imports = _merged(sorted(line for line in lines if line.startswith(("import ", "from "))))
         constants = [line for line in lines if not line.startswith(("import ", "from "))]
-        vacated = [
-            statement for statement in _leading_imports(module) if edits.is_edited(statement)
-        ]
+        vacated = list(filter(edits.is_edited, leading))
         if imports and vacated:
             edits.before(vacated[0], *imports)
         elif imports:
-            _append(edits, module, imports)
+            _append(edits, module, above, imports)
         if constants:
-            _append(edits, module, ["", *constants])
+            _append(edits, module, above, ["", *constants])
 
 
-def _sees_torch(scope: Scope) -> bool:
+def _statements_above_new_code(edits: Edits, module: Module) -> list[ast.stmt]:
+    """Where imports count. A notebook has them in any cell, also below the code that we add."""
+    body = module.tree.body
+    if not is_notebook(module.path):
+        return body
+    file = edits.files[module]
+    offsets = [first for (first, _), layers in file.spans.items() if any(layers)] + [
+        module.span(statement)[0]
+        for statement, edit in file.statements.items()
+        if not isinstance(statement, ast.Import | ast.ImportFrom)
+        and (edit.before or edit.above_comments or edit.after or edit.substitute or edit.wraps)
+    ]
+    first = min(offsets, default=len(module.source.text))
+    return [statement for statement in body if module.span(statement)[1] < first]
+
+
+def _sees_torch(scope: Scope, above: list[ast.stmt]) -> bool:
     home = scope.lookup("torch")
-    return home is not None and (
-        home.outer is None
-        or any(parent(parent(b) or b) is home.node for b in home.bindings["torch"])
-    )
+    if home is None:
+        return False
+    bindings = home.bindings.get("torch", [])
+    if home.outer is None:
+        return any(node in above for binding in bindings for node in ancestors(binding))
+    return any(parent(parent(binding) or binding) is home.node for binding in bindings)
 
 
 def _merged(lines: list[str]) -> list[str]:
@@ -45,10 +63,10 @@ def _merged(lines: list[str]) -> list[str]:
     ]
 
 
-def _leading_imports(module: Module) -> list[ast.stmt]:
+def _leading_imports(body: list[ast.stmt]) -> list[ast.stmt]:
     """The imports above the first definition or use of anything imported."""
     found: list[ast.stmt] = []
-    for statement in module.tree.body:
+    for statement in body:
         inner = statement.body if isinstance(statement, ast.Try) else [statement]
         if any(isinstance(s, ast.Import | ast.ImportFrom) for s in inner):
             found.append(statement)
@@ -61,8 +79,8 @@ def _uses(statement: ast.stmt) -> bool:
     return any(isinstance(n, ast.Name) and n.id in ("amp", "apex") for n in ast.walk(statement))
 
 
-def _add_torch(edits: Edits, module: Module) -> None:
-    for statement in _leading_imports(module):
+def _add_torch(edits: Edits, module: Module, above: list[ast.stmt]) -> None:
+    for statement in _leading_imports(above):
         names = [getattr(statement, "module", None) or ""]
         names += (
             [alias.name for alias in statement.names] if isinstance(statement, ast.Import) else []
@@ -70,13 +88,17 @@ def _add_torch(edits: Edits, module: Module) -> None:
         if edits.is_edited(statement) or any(name.split(".")[0] == "torch" for name in names):
             edits.before(statement, "import torch")
             return
-    _append(edits, module, ["import torch"])
+    _append(edits, module, above, ["import torch"])
 
 
-def _append(edits: Edits, module: Module, lines: list[str]) -> None:
+def _append(edits: Edits, module: Module, above: list[ast.stmt], lines: list[str]) -> None:
     body = module.tree.body
-    if leading := _leading_imports(module):
+    if leading := _leading_imports(above):
         edits.after(leading[-1], *lines)
+    elif is_notebook(module.path):
+        # At the top of the first cell that needs it: earlier ones may still be installing torch.
+        start = next(s for s in reversed(above) if module.source.starts_cell(s.lineno))
+        edits.after(start, *lines, "")
     elif is_docstring(body[0]):
         edits.after(body[0], "", *lines)
     else:

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ from .. import codes
 from ..analysis.apex_names import INITIALIZE
 from ..analysis.availability import Availability
 from ..analysis.modules import Module, Scope, module_of, scope_of
-from ..analysis.project import Project
 from ..analysis.references import Reference
 from ..analysis.setups import Setup
 from ..analysis.skipping import skipped_part_of
@@ -21,8 +19,7 @@ from ..options import Options
 from ..results import Finding, Outcome, SetupResult
 from .native import plan_native
 from .plan import Obstacle, Plan, finding
-
-_USES_AMP = re.compile(rb"\bapex\b|\bamp\.(scale_loss|initialize|master_params)")
+from .unreadable import missing_part
 
 
 # The shim would have to change the same files, or could not see all of the setup either.
@@ -160,36 +157,9 @@ def _check_files(setup: Setup, modules: list[Module]) -> None:
             setup.anchor,
             f"it also needs a change in {names}, outside the given paths",
         )
-    for path in project.files_with("step") + project.files_with("amp"):
-        if path in project.unparsed and _may_belong(setup, path):
-            message = f"a part of it may be in {project.relative(path)}, which cannot be parsed"
-            kind = _NeedsAnotherFile if _USES_AMP.search(project.tree.raw(path)) else Obstacle
-            raise kind(codes.DEPENDS_ON_UNREADABLE, setup.anchor, message)
-
-
-def _may_belong(setup: Setup, path: Path) -> bool:
-    """An unparsed file that trains, and that imports the setup's files or is imported by them."""
-    project = setup.flow.project
-    raw = project.tree.raw(path)
-    if not re.search(
-        rb"scale_loss|master_params|\.backward\(|opt\w*\.step\(|amp\.(load_)?state_dict", raw
-    ):
-        return False
-    stem = re.escape(path.parent.name if path.stem == "__init__" else path.stem)
-    modules = {scope.module for scope in setup.activity.scopes}
-    for module in modules:
-        sibling = module.path.with_name(path.name)
-        # `import engine` finds the file next to it, not a namesake in another folder.
-        is_shadowed = sibling != path and path.stem != "__init__" and sibling in project.tree.files
-        lead = rf"(\.\.|\b{re.escape(path.parent.name)}\b).*\b" if is_shadowed else r"\b"
-        pattern = rf"^\s*(import|from)\b.*{lead}{stem}\b"
-        if re.search(pattern, module.source.text, re.M):
-            return True
-    own = b"initialize(" in raw
-    return not own and any(
-        re.search(rf"^\s*(import|from)\b.*\b{re.escape(m.path.stem)}\b".encode(), raw, re.M)
-        for m in setup.modules
-    )
+    if part := missing_part(setup):
+        kind = _NeedsAnotherFile if part.may_use_apex else Obstacle
+        raise kind(codes.DEPENDS_ON_UNREADABLE, setup.anchor, part.message)
 
 
 def _clash(first: Fate, second: Fate) -> bool:
@@ -208,17 +178,3 @@ def _depends_on(fate: Fate, blocked: Fate) -> bool:
     return bool(blocked.setup.initializes) and any(
         scope in blocked.setup.activity for scope in fate.region_scopes()
     )
-
-
-def unreadable_findings(project: Project) -> list[Finding]:
-    found = []
-    for path, problem in project.unparsed.items():
-        if project.tree.is_target(path):
-            outcome: Outcome = (
-                "manual"
-                if _USES_AMP.search(project.tree.raw(path)) or not project.tree.raw(path)
-                else "note"
-            )
-            message = f"this file was left as it is: {problem.reason}"
-            found.append(Finding(path, problem.line, 1, codes.UNREADABLE_FILE.id, outcome, message))
-    return found

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .. import codes
 from ..results import Finding
-from ..sources import Tree
+from ..sources import Notebook, Tree, UnreadableSource, is_notebook
 
 _DEPENDENCIES = re.compile(
     r"(.*(requirements|constraints).*\.(txt|in)|.*(env|conda|meta).*\.ya?ml|setup\.(py|cfg)|pyproject\.toml|Pipfile)$",
@@ -17,43 +17,52 @@ _REQUIRES = re.compile(
     rb"""(^[\s-]*|[\["',]\s*["']?)(nvidia[-_])?apex(["']|\s*([@=<>~#\[]|$))""", re.I
 )
 _INSTALLS = re.compile(rb"nvidia/apex|\b(install|clone|cd|WORKDIR)\s([^#&;|]*[\s/-])?apex\b", re.I)
-_IMPORTS = re.compile(rb"""^\s*"\s*(from|import) apex\b""")
-_MAX_BYTES = 50_000_000
+_IN_MESSAGE = re.compile(r"(Error|Exception|print|warn\w*)\(")
+_RUNS_COMMAND = re.compile(r"\b(system|subprocess|run_line_magic)\b")
 
 
 def find_leftovers(tree: Tree) -> list[Finding]:
-    paths = [*tree.other_files, *(path for path in tree.files if path.name == "setup.py")]
+    paths = [*tree.other_files, *(path for path in tree.files if _may_install(path))]
     return [finding for path in paths if tree.is_target(path) for finding in _in_file(tree, path)]
 
 
+def _may_install(source: Path) -> bool:
+    return source.name == "setup.py" or is_notebook(source)
+
+
 def _in_file(tree: Tree, path: Path) -> Iterator[Finding]:
-    lists = _DEPENDENCIES.match(path.name) or (
-        path.parent.name == "requirements" and path.suffix == ".txt"
+    lists = not is_notebook(path) and (
+        _DEPENDENCIES.match(path.name)
+        or (path.parent.name == "requirements" and path.suffix == ".txt")
     )
-    if not (lists or _SCRIPTS.match(path.name) or path.suffix == ".ipynb"):
+    is_candidate = lists or _SCRIPTS.match(path.name) or is_notebook(path)
+    if not is_candidate or b"apex" not in tree.raw(path).lower():
         return
-    raw = tree.raw(path)[:_MAX_BYTES]
-    for number, line in enumerate(raw.splitlines() if b"apex" in raw.lower() else (), 1):
+    lines = (
+        _commands(tree, path) if is_notebook(path) else enumerate(tree.raw(path).splitlines(), 1)
+    )
+    for number, line in lines:
         column = line.lower().find(b"apex") + 1
         if not column or line.lstrip().startswith((b"#", b"keywords")):
             continue
-        column = len(line[:column].decode("utf-8", "replace"))
-        if path.suffix == ".ipynb":
-            if _IMPORTS.search(line):
-                yield Finding(
-                    path,
-                    number,
-                    column,
-                    codes.NOTEBOOK.id,
-                    "manual",
-                    "this notebook imports Apex, and was left as it is",
-                )
-        elif _INSTALLS.search(line) or (lists and _REQUIRES.search(line)):
+        if _INSTALLS.search(line) or (lists and _REQUIRES.search(line)):
             yield Finding(
                 path,
                 number,
-                column,
+                len(line[:column].decode("utf-8", "replace")),
                 codes.INSTALLS_APEX.id,
                 "note",
                 "this installs Apex; remove it once nothing imports Apex",
             )
+
+
+def _commands(tree: Tree, path: Path) -> Iterator[tuple[int, bytes]]:
+    """The lines of a notebook that a shell may run."""
+    try:
+        notebook = tree.read(path)
+    except UnreadableSource:
+        return
+    assert isinstance(notebook, Notebook)
+    for number, line, is_python in notebook.written_lines():
+        if _RUNS_COMMAND.search(line) or not (is_python or _IN_MESSAGE.search(line)):
+            yield number, line.encode(errors="replace")

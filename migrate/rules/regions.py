@@ -175,9 +175,7 @@ class Regions:
             for call in find(ast.Call, node)
         ):
             return False
-        if isinstance(node, ast.stmt) and any(
-            isinstance(n, ast.Yield | ast.YieldFrom | ast.Await) for n in walk_local(node)
-        ):
+        if any(isinstance(n, ast.Yield | ast.YieldFrom | ast.Await) for n in walk_local(node)):
             return False
         if any(
             self._casts_for_itself(s.callee, c)
@@ -223,7 +221,8 @@ class Regions:
             return False
         calls = find(ast.Call, statement)
         return (
-            not self.context.events.of(statement)
+            not scope_of(statement).module.source.starts_cell(statement.lineno)
+            and not self.context.events.of(statement)
             and not any(within(region, statement) for region in self.coverage.regions)
             and not self.demand.effects(statement) - {Effect.MATMUL}
             and self._can_wrap(statement)

@@ -11,6 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..results import Cell
+from .lexing import STRAY_BYTE, STRING_OR_COMMENT, line_at
+
+_KEEP_BYTES = "surrogateescape"
+_WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 class UnreadableSource(Exception):
@@ -33,6 +37,7 @@ class Place(NamedTuple):
     column: int
     cell: Cell | None
     excerpt: str
+    excerpt_column: int = 1
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,19 @@ class SourceFile:
     bom: bool = False
 
     def encode(self, text: str) -> bytes:
-        return (codecs.BOM_UTF8 if self.bom else b"") + text.encode(self.encoding)
+        return (codecs.BOM_UTF8 if self.bom else b"") + text.encode(self.encoding, _KEEP_BYTES)
 
     def place(self, line: int, column: int) -> Place:
         """Where a position in `text` is."""
-        return Place(line, column, None, self.lines[line - 1] if line <= len(self.lines) else "")
+        excerpt = self.lines[line - 1] if line <= len(self.lines) else ""
+        return Place(line, column, None, STRAY_BYTE.sub("\ufffd", excerpt), column)
+
+    def cell_at(self, line: int) -> Cell | None:
+        return None
+
+    def starts_cell(self, line: int) -> bool:
+        """Whether this line of `text` only marks where a notebook's cell begins."""
+        return False
 
     @cached_property
     def lines(self) -> list[str]:
@@ -57,24 +70,39 @@ class SourceFile:
         return re.split(r"\r\n|\r|\n", self.text)
 
 
-def decode_source(path: Path, data: bytes) -> SourceFile:
+def decode_source(path: Path, data: bytes, encoding: str | None = None) -> SourceFile:
+    """Without an `encoding`, decode it as Python would."""
+    if data.startswith(_WIDE_BOMS):
+        raise UnreadableSource(path, 1, "it is UTF-16 or UTF-32; save it as UTF-8")
     bom = data.startswith(codecs.BOM_UTF8)
     body = data.removeprefix(codecs.BOM_UTF8)
-    encoding = _declared_encoding(path, body)
+    if b"\0" in body:
+        line = len(body[: body.index(b"\0") + 1].splitlines())
+        raise UnreadableSource(path, line, "it contains a NUL byte; save it as UTF-8 text")
+    is_python, encoding = encoding is None, encoding or _declared_encoding(path, body)
     if bom and encoding != "utf-8":
         raise UnreadableSource(path, 1, f"it declares {encoding} but starts with a UTF-8 BOM")
     try:
-        source = SourceFile(path, body.decode(encoding), encoding, bom)
+        source = SourceFile(path, body.decode(encoding, _KEEP_BYTES), encoding, bom)
         round_trips = source.encode(source.text) == data
-    except UnicodeDecodeError as error:
-        line = len(body[: error.start + 1].splitlines())
-        reason = f"byte 0x{body[error.start]:02x} is not valid {encoding}"
-        raise UnreadableSource(path, line, reason) from None
     except (LookupError, UnicodeError):
         raise UnreadableSource(path, 1, f"it cannot be decoded as {encoding}") from None
+    _refuse_stray_bytes(source, except_in_comments=is_python and encoding == "utf-8")
     if not round_trips:
         raise UnreadableSource(path, 1, f"writing it back as {encoding} would change its bytes")
     return source
+
+
+def _refuse_stray_bytes(source: SourceFile, except_in_comments: bool) -> None:
+    """In a comment such a byte changes no meaning, and it is written back as it was."""
+    text = source.text
+    if text.isascii() or not STRAY_BYTE.search(text):
+        return
+    if except_in_comments:
+        text = STRING_OR_COMMENT.sub(lambda token: "#" if token[0][0] == "#" else token[0], text)
+    if stray := STRAY_BYTE.search(text):
+        reason = f"byte 0x{ord(stray[0]) - 0xDC00:02x} is not valid {source.encoding}"
+        raise UnreadableSource(source.path, line_at(text, stray.start()), reason)
 
 
 def _declared_encoding(path: Path, body: bytes) -> str:

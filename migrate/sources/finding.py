@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from .contents import SOURCE_SUFFIXES
 from .roots import is_shared, project_root
 from .tree import Tree
 from .walking import reaches, walk
@@ -37,10 +38,10 @@ def _build_tree(root: Path, given: list[Path], claimed: set[Path]) -> Tree:
     """`claimed` holds the real files that earlier trees may change, and gains this tree's."""
     named = {str(path) for path in given if not path.is_dir()}
     # Scripts often have no suffix, so any named file but a notebook is taken to be Python.
-    other_files = [name for name in named if name.endswith(".ipynb")]
-    real_paths = {Path(name): Path(name).resolve() for name in named.difference(other_files)}
+    real_paths = {Path(name): Path(name).resolve() for name in named}
+    other_files = []
     for entry in walk(root, recursive=root in given or not is_shared(root)):
-        if entry.name.endswith(".py"):
+        if entry.name.endswith(SOURCE_SUFFIXES):
             path = Path(entry.path)
             real_paths[path] = path.resolve() if entry.is_symlink() else path
         elif entry.path not in named:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Container
 from pathlib import Path
 
+from .contents import read_file
+
 PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages", "node_modules"})
 _TOOL_FOLDERS = frozenset({".git", ".hg", ".svn", ".bzr", "__pycache__", ".ipynb_checkpoints"})
 _BUILD_FOLDERS = frozenset({".eggs", ".tox", ".nox"})
@@ -52,6 +54,6 @@ def _is_apex_checkout(folder: Path) -> bool:
 
 def _mentions(path: Path, pattern: bytes) -> bool:
     try:
-        return re.search(pattern, path.read_bytes()) is not None
+        return re.search(pattern, read_file(path)) is not None
     except OSError:
         return False

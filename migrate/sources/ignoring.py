@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
+from .contents import read_file
+
 # pathspec lets a pattern match everything below a folder too, so that "!docs/" would bring back
 # files that Git still ignores. Ending both patterns and paths with this mark makes matches exact.
 _END = "\0"
@@ -52,10 +54,10 @@ class IgnoreRules:
 
 def _load(folder: str, name: str) -> tuple[_IgnoreFile, ...]:
     try:
-        text = Path(folder, name).read_text(encoding="utf-8-sig", errors="surrogateescape")
+        text = read_file(Path(folder, name)).decode("utf-8-sig", "surrogateescape")
     except OSError:
         return ()
-    lines = [re.sub(r"(?<!\\) +$", "", line) for line in text.split("\n")]
+    lines = [re.sub(r"(?<!\\) +$", "", line) for line in re.split(r"\r\n?|\n", text)]
     patterns = [line for line in lines if line.strip("!/") and not line.startswith("#")]
     if not patterns:
         return ()

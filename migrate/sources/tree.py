@@ -8,7 +8,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
+from .contents import SOURCE_SUFFIXES, NotAFile, read_file, searchable_code
 from .decoding import SourceFile, UnreadableSource, decode_source
+from .limits import MAX_CODE_BYTES, over
+from .notebook_json import is_notebook
+from .notebooks import decode_notebook
 
 
 class Tree:
@@ -30,6 +34,8 @@ class Tree:
         self._targets_of_other_trees = frozenset(targets_of_other_trees)
         self._is_excluded: Callable[[Path], bool] = lambda path: False
         self._contents: dict[Path, bytes | OSError] = {}
+        self._code: dict[Path, bytes] = {}
+        self._unseen: set[Path] = set()
         self._sources: dict[Path, SourceFile] = {}
 
     @classmethod
@@ -42,9 +48,9 @@ class Tree:
         }
         tree = cls(
             root,
-            (path for path in contents if path.suffix == ".py"),
+            (path for path in contents if path.suffix in SOURCE_SUFFIXES),
             targets=[root],
-            other_files=(str(path) for path in contents if path.suffix != ".py"),
+            other_files=(str(path) for path in contents if path.suffix not in SOURCE_SUFFIXES),
         )
         tree._contents.update(contents)
         return tree
@@ -60,16 +66,36 @@ class Tree:
         return path in self._targets or not self._targets.isdisjoint(path.parents)
 
     def raw(self, path: Path) -> bytes:
-        """The file's bytes, or none if it cannot be read."""
+        """What a search by text should see of the file. Of a notebook, that is its code."""
+        if path not in self._code:
+            content = self._content(path)
+            self._code[path] = searchable_code(path, content) if isinstance(content, bytes) else b""
+            if isinstance(content, OSError) and not isinstance(content, NotAFile):
+                self._unseen.add(path)
+        return self._code[path]
+
+    def is_unseen(self, path: Path) -> bool:
+        """Whether it may hold code of which `raw` shows nothing."""
+        return not self.raw(path) and path in self._unseen
+
+    def is_out_of_reach(self, path: Path) -> bool:
+        """Whether it is refused whatever it says."""
+        if is_notebook(path):
+            return self.is_unseen(path)
         content = self._content(path)
-        return content if isinstance(content, bytes) else b""
+        return isinstance(content, OSError) or len(content) > MAX_CODE_BYTES
 
     def read(self, path: Path) -> SourceFile:
         if path not in self._sources:
             content = self._content(path)
             if isinstance(content, OSError):
                 raise UnreadableSource(path, 1, content.strerror or str(content))
-            self._sources[path] = decode_source(path, content)
+            if is_notebook(path):
+                self._sources[path] = decode_notebook(decode_source(path, content, "utf-8"))
+            elif len(content) > MAX_CODE_BYTES:
+                raise UnreadableSource(path, 1, over(MAX_CODE_BYTES))
+            else:
+                self._sources[path] = decode_source(path, content)
         return self._sources[path]
 
     def with_texts(self, texts: Mapping[Path, str]) -> Tree:
@@ -77,6 +103,7 @@ class Tree:
         replaced = {path: self.read(path).encode(text) for path, text in texts.items()}
         overlay = copy.copy(self)
         overlay._contents = self._contents | replaced
+        overlay._code = {p: code for p, code in self._code.items() if p not in replaced}
         overlay._sources = {p: source for p, source in self._sources.items() if p not in replaced}
         return overlay
 
@@ -86,7 +113,7 @@ class Tree:
         overlay.files = tuple(sorted({*self.files, path}))
         overlay._targets = frozenset([path])
         overlay._contents = self._contents | {path: content}
-        overlay._sources = {}
+        overlay._code, overlay._unseen, overlay._sources = {}, set(), {}
         return overlay
 
     def excluding(self, is_excluded: Callable[[Path], bool]) -> Tree:
@@ -104,9 +131,12 @@ class Tree:
         return part
 
     def _content(self, path: Path) -> bytes | OSError:
-        if path not in self._contents:
+        content = self._contents.get(path)
+        if content is None:
             try:
-                self._contents[path] = path.read_bytes()
+                content = read_file(path)
             except OSError as error:
-                self._contents[path] = error
-        return self._contents[path]
+                content = error
+            if not is_notebook(path):  # Most are never needed again, and their outputs are big.
+                self._contents[path] = content
+        return content

@@ -61,6 +61,7 @@ def _entries(folder: str) -> dict[str, os.DirEntry[str]]:
 
 def _is_file(entry: os.DirEntry[str]) -> bool:
     try:
-        return entry.is_file()
+        # A pipe with a Python name is listed, so that it can be named as unreadable.
+        return entry.is_file() or (entry.name.endswith(".py") and not entry.is_symlink())
     except OSError:  # a link that leads to itself
         return False

@@ -1,0 +1,37 @@
+"""Tells code from strings and comments, in text that Python's own tokenizer may reject."""
+
+import re
+
+LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+# Every string matches even if it is never closed, which keeps a search linear.
+STRING_OR_COMMENT = re.compile(
+    r"#[^\r\n]*"
+    r'|"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*(?:""")?'
+    r"|'''[^'\\]*(?:(?:\\.|'(?!''))[^'\\]*)*(?:''')?"
+    r'|"[^"\\\r\n]*(?:\\(?:\r\n|.)[^"\\\r\n]*)*"?'
+    r"|'[^'\\\r\n]*(?:\\(?:\r\n|.)[^'\\\r\n]*)*'?",
+    re.DOTALL,
+)
+STRAY_BYTE = re.compile("[\udc80-\udcff]")
+"""What a byte that does not decode is kept as."""
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+def bare_code(text: str) -> str:
+    """Offset for offset, with spaces for comments and a run of quotes for each string."""
+
+    def blanked(match: re.Match[str]) -> str:
+        token = match[0]
+        if token[:3] in ('"""', "'''") and not token[3:].endswith(token[:3]):
+            return token  # Never closed, so there is no telling where code resumes.
+        return (" " if token[0] == "#" else '"') * len(token)
+
+    return STRING_OR_COMMENT.sub(blanked, text)
+
+
+def line_at(text: str, offset: int) -> int:
+    return len(_LINE_END.findall(text, 0, offset)) + 1
+
+
+def line_end(line: str) -> str:
+    return line[len(line.rstrip("\r\n")) :]
