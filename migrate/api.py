@@ -13,7 +13,7 @@ from .job import Job
 from .options import Device, Dtype, Strategy
 from .report import patch_base, render_diff
 from .results import Finding, Result, SetupResult
-from .sources import Tree, write_changes
+from .sources import Tree, settled, write_changes
 
 
 class Migration:
@@ -53,7 +53,8 @@ class TreeMigration(Migration):
 
     def write(self) -> None:
         """Write every file, or raise `WriteError` and write none."""
-        write_changes(self._result.changes)
+        with settled(self._job.trees, writes=True):
+            write_changes(self._result.changes, (tree.root for tree in self._job.trees))
 
 
 def rewrite_source(
@@ -92,7 +93,9 @@ def rewrite_tree(
     if not paths:
         raise TypeError("rewrite_tree needs at least one path")
     settings = Settings(device, dtype, strategy, extensions, exclude, select, ignore)
-    return TreeMigration(Job.for_paths(paths, settings))
+    job = Job.for_paths(paths, settings)
+    with settled(job.trees, writes=False):
+        return TreeMigration(job)
 
 
 def _declared_encoding(source: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from ..job import Job
 from ..report import Context, patch_base, render_diff, render_report, style_diff
 from ..report.display import neutralise, wants_colour
 from ..results import Result
-from ..sources import write_changes
+from ..sources import settled, write_changes
 from .failures import failing_with_nothing_written
 from .progress import progress_bar
 
@@ -37,14 +37,15 @@ class Output:
 
 def rewrite_paths(paths: Sequence[Path], settings: Settings, output: Output) -> int:
     """Return the exit status."""
-    with failing_with_nothing_written():
+    with failing_with_nothing_written(), ExitStack() as locks:
         job = Job.for_paths(paths, settings)
+        locks.enter_context(settled(job.trees, writes=output.rewrites, notify=_notify))
         # The report is rendered first, so that no bug in it can follow a write.
         result, report = _prepare(job, output, report_to_stderr=output.diff)
         if not output.rewrites:
             _print(report, to_stderr=output.diff)
             return output.exit_status(result)
-        write_changes(result.changes)
+        write_changes(result.changes, (tree.root for tree in job.trees))
     # The files have changed, so a failure to print must not turn into "nothing was written".
     with suppress(OSError, KeyboardInterrupt):
         _print(report, to_stderr=False)
@@ -79,6 +80,10 @@ def _prepare(job: Job, output: Output, report_to_stderr: bool) -> tuple[Result, 
         if base != cwd and output.report_format == "text":
             report += f"Apply the patch in {neutralise(str(base))}\n"
     return result, report
+
+
+def _notify(message: str) -> None:
+    _print(f"{neutralise(message)}\n", to_stderr=True)
 
 
 def _print_patch(patch: bytes) -> None:
