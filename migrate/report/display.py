@@ -7,6 +7,8 @@ import unicodedata
 from pathlib import Path
 from typing import TextIO
 
+from ..results import Finding
+
 # Controls, format characters (bidirectional overrides), line separators and undecodable bytes.
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 
@@ -25,6 +27,24 @@ def neutralise(text: str) -> str:
         else char
         for char in text
     )
+
+
+def message_with_cell(finding: Finding) -> str:
+    """For formats whose positions can only point into a notebook's JSON."""
+    cell = f"cell {finding.cell.number}, line {finding.cell.line}: " if finding.cell else ""
+    return cell + neutralise(finding.message)
+
+
+def clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else text[:length] + "..."
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def wants_colour(stream: TextIO) -> bool:

@@ -39,7 +39,12 @@ def render_json(result: Result, context: Context) -> str:
             for finding in sorted(result.findings)
         ],
     }
-    return json.dumps(report, indent=2) + "\n"
+    return dump_json(report)
+
+
+def dump_json(report: object) -> str:
+    # GitHub Actions obeys "##[" anywhere in a line of its log. The escape parses to the same text.
+    return json.dumps(report, indent=2).replace("##[", "##\\u005b") + "\n"
 
 
 def _cell_fields(cell: Cell | None) -> dict[str, int]:

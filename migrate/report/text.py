@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,10 +10,10 @@ import click
 
 from ..results import Finding, Result
 from .context import Context
-from .display import display_path, neutralise
+from .display import count, display_path, neutralise
+from .totals import adds_compat, setups_by_outcome
 
 _COLOURS = {"native": "green", "shim": "yellow", "manual": "red", "note": "cyan"}
-_COMPAT_IMPORT = re.compile(r"(?:from|import) +ampmigrate(?:\.compat| +import +compat)\b")
 _EXCERPT_WIDTH = 160
 
 
@@ -30,6 +28,8 @@ def render_text(result: Result, context: Context) -> str:
 
 def _headline(finding: Finding, cwd: Path) -> str:
     place = f"{neutralise(display_path(finding.path, cwd))}:{finding.line}:{finding.column}:"
+    if place.lstrip().startswith("::"):
+        place = "./" + place  # GitHub Actions would obey the line.
     if finding.cell:
         place += f" cell {finding.cell.number}:"
     label = click.style(f"{finding.code} [{finding.outcome}]", fg=_COLOURS[finding.outcome])
@@ -70,31 +70,16 @@ def _summary(result: Result, cwd: Path, written: bool) -> Iterator[str]:
         return
     for path in sorted(change.source.path for change in result.changes):
         yield f"{'Rewrote' if written else 'Would rewrite'} {neutralise(display_path(path, cwd))}"
-    changed = f"{_count(len(result.changes), 'file')} {'changed' if written else 'would change'}."
-    yield click.style(f"{_setups_by_outcome(result)}. {changed}", bold=True)
+    changed = f"{count(len(result.changes), 'file')} {'changed' if written else 'would change'}."
+    yield click.style(f"{setups_by_outcome(result)}. {changed}", bold=True)
 
-    if any(_adds_compat(change.source.text, change.text) for change in result.changes):
+    if adds_compat(result):
         yield (
             "The rewritten code imports ampmigrate.compat: "
             "add ampmigrate to your project's dependencies."
         )
     if manual := sorted(finding for finding in result.findings if finding.outcome == "manual"):
         yield (
-            f"{_count(len(manual), 'finding')} left to do by hand. "
+            f"{count(len(manual), 'finding')} left to do by hand. "
             f"For details on a code: ampmigrate explain {manual[0].code}"
         )
-
-
-def _setups_by_outcome(result: Result) -> str:
-    counts = Counter[str](setup.outcome for setup in result.setups)
-    parts = [f"{counts[outcome]} {outcome}" for outcome in _COLOURS if counts[outcome]]
-    total = _count(len(result.setups), "setup")
-    return f"{total}: {', '.join(parts)}" if parts else total
-
-
-def _adds_compat(before: str, after: str) -> bool:
-    return bool(_COMPAT_IMPORT.search(after)) and not _COMPAT_IMPORT.search(before)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

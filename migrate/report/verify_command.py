@@ -1,0 +1,76 @@
+"""Tells a reviewer how to check a setup with `ampmigrate verify`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
+
+from ..options import Options
+from ..results import SetupResult
+from .context import Context
+from .display import display_path
+from .markup import fenced
+from .places import Places
+from .repository import commit_holding
+
+_MOST_SCRIPTS = 3
+
+
+def how_to_verify(setup: SetupResult, context: Context, places: Places) -> str:
+    """A paragraph and a block of commands, to be run at the top of the repository."""
+    root = places.root
+    is_manual = setup.outcome == "manual"
+    scripts = list(setup.scripts[:_MOST_SCRIPTS])
+    is_notebook = setup.cell is not None
+    if is_notebook:
+        scripts = [setup.path]
+    base = None
+    if (context.written or is_manual) and not is_notebook:
+        base = commit_holding(setup.path)
+
+    sentences = []
+    if is_manual:
+        sentences.append("Once it is migrated by hand:" if base else "Commit the original first.")
+    elif context.written and not base:
+        sentences.append("Run this on a copy from before the rewrite, which it will preview.")
+    if is_notebook:
+        sentences.append("`verify` runs scripts, so the notebook is exported first.")
+    texts = [
+        places.comparisons[path].change.text for path in setup.files if path in places.comparisons
+    ]
+    if setup.outcome == "native" and not any("GradScaler" in text for text in texts):
+        sentences.append(
+            "This setup scales no loss. If the script only evaluates, `verify` has no step to"
+            " compare: run it under `ampmigrate doctor`, which finds dtype errors and NaN."
+        )
+    if not scripts:
+        sentences.append("No script here was seen to run this code: name one of your own.")
+
+    flags = _flags(context.options, base or ("HEAD" if is_manual else None))
+    commands = []
+    for script in scripts or [root / "YOUR_SCRIPT.py"]:
+        if script.suffix == ".ipynb":
+            commands.append(f"jupyter nbconvert --to script {_argument(script, root)}")
+            script = script.with_suffix(".py")
+        commands.append(" ".join(["ampmigrate", "verify", *flags, _argument(script, root)]))
+    return "\n\n".join(filter(None, [" ".join(sentences), fenced(commands, "sh")])) + "\n"
+
+
+def _flags(options: Options, base: str | None) -> list[str]:
+    # With --base nothing is rewritten, and `verify` refuses the flags that only shape a rewrite.
+    flags = ["--base", base] if base else []
+    for name in ("dtype",) if base else ("device", "dtype", "strategy"):
+        if getattr(options, name) != getattr(Options, name):
+            flags += [f"--{name}", getattr(options, name)]
+    return flags + ["--extensions"] * options.extensions
+
+
+def _argument(path: Path, root: Path) -> str:
+    name = display_path(path, root)
+    name = "./" + name if name.startswith("-") else name
+    if name.isprintable() and "##[" not in name:
+        return shlex.quote(name)
+    # Bash's $'...' keeps the command on one line, with nothing for a terminal or a log to obey.
+    spelled = (chr(b) if b < 128 and chr(b).isalnum() else f"\\x{b:02x}" for b in os.fsencode(name))
+    return f"$'{''.join(spelled)}'"
