@@ -67,9 +67,8 @@ from .launching import CONTEXT_SETTINGS, environment, launcher, program_argument
 @click.option(
     "--dtype",
     type=click.Choice(get_args(Dtype)),
-    default=Options.dtype,
-    show_default=True,
-    help="As for rewrite. With --base, the type that the migration is meant to compute in.",
+    help="As for rewrite. With --base, the type that the migration is meant to compute in."
+    f"  [default: {Options.dtype}]",
 )
 @click.option(
     "--strategy",
@@ -86,7 +85,7 @@ def verify(
     seed: int,
     allow_writes: bool,
     device: Device | None,
-    dtype: Dtype,
+    dtype: Dtype | None,
     strategy: Strategy | None,
     as_module: bool,
     extensions: bool,
@@ -107,6 +106,7 @@ def verify(
       1  they differ, or only the migrated one crashes
       2  no verdict: wrong usage, a crash, a hang, no step, or too much noise
     """
+    from ..configuration import Settings
     from ..verification import reports, verifying
     from ..verification.plot import render_svg
     from ..verification.running import Program
@@ -122,7 +122,7 @@ def verify(
     require_torch("verify")
     command, variables = launcher(script, as_module), environment(extensions)
     program = Program(command, args, Path.cwd(), variables, steps, timeout, seed, allow_writes)
-    options = Options(device or Options.device, dtype, strategy or Options.strategy, extensions)
+    given = Settings(device, dtype, strategy, extensions or None)
 
     def show_progress(name: str, taken: int, is_over: bool) -> None:
         if sys.stderr.isatty():
@@ -132,9 +132,7 @@ def verify(
             click.echo(line, err=True)
 
     with failing_with_nothing_written(), _interrupted_by(signal.SIGTERM, signal.SIGHUP):
-        verdict = verifying.verify(
-            program, options, base, pick_device=device is None, progress=show_progress
-        )
+        verdict = verifying.verify(program, given, base, show_progress)
         if report_format == "json":
             report = reports.render_json(verdict)
         elif report_format == "markdown":

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from ..options import Options
+from ..configuration import Settings, configuration_for
 from ..sources import find_trees
 from ..sources.roots import is_shared, project_root
 from .judging import Judge
@@ -15,21 +15,25 @@ from .verdicts import Inconclusive, Verdict
 from .versions import Versions, from_git, preview, repository_of
 
 
-def verify(
-    program: Program, options: Options, base: str | None, *, pick_device: bool, progress: Progress
-) -> Verdict:
-    """With `pick_device`, a preview is written for the CPU if the original trains there."""
+def verify(program: Program, given: Settings, base: str | None, progress: Progress) -> Verdict:
+    """Unless a device is chosen, a preview is written for the CPU if the original trains there."""
     try:
         start = _starting_point(program)
         root = _root_of(start, program.cwd) if base is None else repository_of(_folder_of(start))
         named = [start] if start.is_file() else []
         tree = find_trees(named if named and is_shared(root) else [root, *named])[0]
-        versions = preview(tree, options) if base is None else from_git(root, base)
+        configuration = configuration_for(_folder_of(start), tree.root, given)
+        options = configuration.options
+        if options.extensions:
+            program = replace(
+                program, environment={**program.environment, "AMPMIGRATE_EXTENSIONS": "1"}
+            )
+        versions = preview(tree, configuration) if base is None else from_git(root, base)
 
         def versions_for(device: str) -> Versions:
-            if base is not None or not pick_device or device != "cpu":
+            if base is not None or given.device or options.device != "cuda" or device != "cpu":
                 return versions
-            for_cpu = preview(tree, replace(options, device="cpu"))
+            for_cpu = preview(tree, replace(configuration, given=replace(given, device="cpu")))
             note = (
                 "The script trains on the CPU, so the preview is that of `rewrite --device cpu`."
                 " CUDA autocast casts other ops; run this on a GPU to check that code."

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import subprocess
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import engine
-from ..options import Options
+from ..configuration import Configuration
+from ..job import Job
 from ..sources import Tree
 from .verdicts import Inconclusive
 
@@ -25,11 +24,8 @@ class Versions:
     notes: list[str] = field(default_factory=list)
 
 
-def preview(tree: Tree, options: Options) -> Versions:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", SyntaxWarning)
-        warnings.simplefilter("ignore", DeprecationWarning)
-        result = engine.migrate(tree, options)
+def preview(tree: Tree, configuration: Configuration) -> Versions:
+    result = Job([(tree, configuration)]).run()
     manual = [each for each in result.findings if each.outcome == "manual"]
     if not result.changes and manual:
         raise Inconclusive(

@@ -19,3 +19,13 @@ def test_agrees(record, tmp_path):
     assert all(step["judged"] for step in report["steps"])
     in_half = any("float16" in step["migrated"]["dtypes"]["forward"] for step in report["steps"])
     assert in_half == ("torch.float16" in expected["compute_dtype"])
+
+
+def test_a_preview_follows_the_projects_configuration(tmp_path):
+    folder = copy_program("o1_basic", tmp_path)
+    (folder / "pyproject.toml").write_text('[tool.ampmigrate]\ndtype = "bfloat16"\n')
+
+    report = verify(folder, "--steps=3", "train.py")
+
+    assert report["outcome"] == "agree", report["message"]
+    assert "bfloat16" in report["steps"][0]["migrated"]["dtypes"]["forward"]

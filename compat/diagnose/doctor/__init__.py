@@ -30,6 +30,8 @@ def doctor() -> Iterator[Report]:
         with ExitStack() as undo:
             if hasattr(torch.compiler, "set_stance"):
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
+            else:  # before torch 2.6
+                undo.enter_context(torch._dynamo.config.patch(disable=True))
             session.watch(undo)
             yield session.report
     except BaseException as raised:

@@ -310,6 +310,7 @@ def test_native_casts_keep_working():
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.skipif(not hasattr(torch.library, "register_autocast"), reason="needs torch 2.7")
 @pytest.mark.parametrize("initialize_first", [False, True])
 def test_a_native_autocast_rule_wins_over_ours(initialize_first):
     if initialize_first:
