@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from measures import compiles, imported_packages, new_undefined_names
+from measures import as_python, compiles, imported_packages, new_undefined_names
 
 from ampmigrate import engine
 from ampmigrate.codes import CODES, INTERNAL_ERROR
@@ -49,7 +49,7 @@ def measure(project: Path, diffs: Path | None) -> Measurement:
     measurement = Measurement(project.name)
     try:
         (tree,) = find_trees([project])
-        measurement.apex_before = measurement.apex_after = imports_apex(tree)
+        measurement.apex_before = measurement.apex_after = imports_apex(tree, {})
         started = time.perf_counter()
         result = engine.migrate(tree, Options())
         measurement.seconds = time.perf_counter() - started
@@ -70,10 +70,11 @@ def judge(result: Result, tree: Tree, measurement: Measurement) -> None:
             finding.code for finding in result.findings if finding.outcome in ("shim", "manual")
         )
     rewritten = tree.with_texts({change.source.path: change.text for change in result.changes})
-    measurement.apex_after = imports_apex(rewritten)
+    written = {each.source.path: each.source.encode(each.text) for each in result.changes}
+    measurement.apex_after = imports_apex(tree, written)
     for change in result.changes:
         path = change.source.path
-        name, before, after = path.relative_to(tree.root), tree.raw(path), rewritten.raw(path)
+        name, before, after = path.relative_to(tree.root), code(path, {}), code(path, written)
         if compiles(before) and not compiles(after):
             measurement.broken_files.append(str(name))
         measurement.undefined_names += [
@@ -85,8 +86,13 @@ def judge(result: Result, tree: Tree, measurement: Measurement) -> None:
     ]
 
 
-def imports_apex(tree: Tree) -> bool:
-    sources = (tree.raw(path) for path in tree.files if tree.is_target(path))
+def code(path: Path, written: dict[Path, bytes]) -> bytes:
+    content = written[path] if path in written else path.read_bytes()
+    return as_python(content) if path.suffix == ".ipynb" else content
+
+
+def imports_apex(tree: Tree, written: dict[Path, bytes]) -> bool:
+    sources = (code(path, written) for path in tree.files if tree.is_target(path))
     return any(b"apex" in source and "apex" in imported_packages(source) for source in sources)
 
 

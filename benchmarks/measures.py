@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import json
 import re
 import warnings
 
@@ -15,6 +16,24 @@ _UNDEFINED = (
     messages.UndefinedExport,
     messages.ImportStarUsage,  # what an undefined name becomes after `from x import *`
 )
+
+
+def as_python(notebook: bytes) -> bytes:
+    """Its code cells. A magic or shell line becomes `pass`, and a cell that is not Python keeps
+    only its imports."""
+    try:
+        cells = [each for each in json.loads(notebook)["cells"] if each["cell_type"] == "code"]
+    except (ValueError, KeyError):
+        return b""
+    pieces = []
+    for cell in cells:
+        code = "".join(cell["source"]).encode(errors="replace")
+        if not compiles(code):
+            code = re.sub(rb"(?m)^([ \t]*)[!%].*", rb"\1pass", code)
+        if not compiles(code):
+            code = b"\n".join(b"import " + name.encode() for name in imported_packages(code))
+        pieces.append(code + b"\n")
+    return b"".join(pieces)
 
 
 def compiles(source: bytes) -> bool:

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks.measures import compiles, imported_packages, new_undefined_names
+from benchmarks.measures import as_python, compiles, imported_packages, new_undefined_names
+from tests.support.notebooks import notebook
 from tests.support.projects import FIXTURES, REPOSITORY, snapshot
 
 
@@ -49,6 +50,11 @@ def test_imports_are_found_in_functions_and_in_files_that_do_not_parse():
     assert imported_packages(b"def f():\n    from apex.amp import x\n'import os'\n") == {"apex"}
     assert imported_packages(b"from .apex import x\n") == set()
     assert imported_packages(b"import apex\nprint 'old'\n") == {"apex"}
+
+
+def test_imports_are_found_in_notebooks():
+    cells = ["!pip install x\nimport os", "%%writefile a.py\nfrom apex import amp\nbroken("]
+    assert imported_packages(as_python(notebook(*cells).encode())) == {"os", "apex"}
 
 
 def test_compiling_is_stricter_than_parsing():

@@ -1,25 +1,25 @@
 """The files of a project, parsed only when a question needs them."""
 
 import ast
+import codecs
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from ..sources import Tree, UnreadableSource, is_notebook
 from ..sources.magics import module_name
 from .modules import Module, Scope, module_of, scope_of
+from .plain_text import plain_text
 from .syntax import ancestors, constant, dotted, parent, unique
 from .unparsed import Unparsed, hidden_part
 
-_IMPORT = re.compile(
-    r"from[ \t]+(\.*)([\w.]*)[ \t]+import[ \t]*(\([^)]*\)|(?:\\\s+|[^\r\n#;])*)"
-    r"|import[ \t]+([\w., \t]+)"
-)
+_IMPORT = re.compile(r"from ?(\.*)([\w.]*) import ?(\([^)]*\)|[^\n;]*)|import ([\w., ]+)")
 _APEX = re.compile(rb"apex|amp\.(scale_loss|master_params)")
-_MAIN_GUARD = re.compile(rb"(?m)^if __name__\s*==")
+_MAIN_GUARD = re.compile(r"(?m)^if __name__\s*==")
 _WORD_BYTES = bytes(c if c > 127 or chr(c).isalnum() or c == 95 else 32 for c in range(256))
 # A file of the same name elsewhere in the project never stands in for these.
 _LIBRARIES = frozenset({"torch", "torchvision", "numpy", "apex", "ampmigrate"}) | frozenset(
@@ -36,6 +36,7 @@ class Project:
         self._located: dict[tuple[Path, str], Path | None] = {}
         self._imported: dict[Path, list[Path]] = {}
         self._scripts: dict[Module, bool] = {}
+        self._texts: dict[Path, str] = {}
         self._searches: dict[tuple[str, str], list[Module]] = {}
 
     def module(self, path: Path) -> Module | None:
@@ -79,7 +80,8 @@ class Project:
     def _word_index(self) -> dict[bytes, list[Path]]:
         index: dict[bytes, list[Path]] = defaultdict(list)
         for path in self._searched:
-            for word in set(self.tree.raw(path).translate(_WORD_BYTES).split()):
+            raw = self.tree.raw(path).removeprefix(codecs.BOM_UTF8)
+            for word in set(raw.translate(_WORD_BYTES).split()):
                 index[word].append(path)
         return index
 
@@ -88,13 +90,23 @@ class Project:
             return self._word_index.get(word.encode(), [])
         return [path for path in self._searched if not self.tree.raw(path).isascii()]
 
+    def text(self, path: Path) -> str:
+        """For searches whose answer must not depend on how the file is laid out or encoded."""
+        if path not in self._texts:
+            text = self.tree.raw(path).decode("utf-8-sig", "replace")
+            if "\ufffd" in text and not is_notebook(path):
+                with suppress(UnreadableSource):
+                    text = self.tree.read(path).text
+            self._texts[path] = plain_text(text)
+        return self._texts[path]
+
     def search(self, word: str, pattern: str = "") -> list[Module]:
         """The modules that have the word and match the pattern, in which `{}` is the word."""
         if (word, pattern) not in self._searches:
             paths = self.files_with(word)
             if pattern and word.isascii():
-                regex = re.compile(pattern.replace("{}", word).encode())
-                paths = [path for path in paths if regex.search(self.tree.raw(path))]
+                regex = re.compile(pattern.replace("{}", word))
+                paths = [path for path in paths if regex.search(self.text(path))]
             self._searches[word, pattern] = [m for path in paths if (m := self.module(path))]
         return self._searches[word, pattern]
 
@@ -162,7 +174,7 @@ class Project:
             outside_packages = [t for t in visible if t.parent / "__init__.py" not in self._files]
             return self._descend(max(outside_packages or visible, key=_depth), parts[1:])
         # Scripts extend sys.path, and src layouts get installed: take the nearest namesake.
-        if b"sys.path" not in self.tree.raw(importer):
+        if tops and "sys.path" not in self.text(importer):
             tops = [
                 t
                 for t in tops
@@ -177,8 +189,7 @@ class Project:
         """The project's files that this one imports. Read from the text, which spares parsing."""
         if path not in self._imported:
             locations = []
-            text = self.tree.raw(path).decode("utf-8", "replace")
-            for dots, source, names, plain in _IMPORT.findall(text):
+            for dots, source, names, plain in _IMPORT.findall(self.text(path)):
                 if plain:
                     locations += [
                         self.locate(path, name.split()[0])
@@ -219,7 +230,7 @@ class Project:
         if self.is_script(module):
             return level
         while level:
-            if scripts := [path for path in level if _MAIN_GUARD.search(self.tree.raw(path))]:
+            if scripts := [path for path in level if _MAIN_GUARD.search(self.text(path))]:
                 return sorted(scripts, key=lambda path: ("train" not in path.name, path))
             level = unique(i for path in level for i in self.importers(path) if i not in seen)
             seen.update(level)

@@ -6,7 +6,7 @@ from collections import Counter
 
 from pyflakes import checker, messages
 
-from ..analysis.modules import Module
+from ..analysis.modules import Module, bound_name
 from ..sources.notebooks import CrossesCells
 from ..sources.parsing import old_syntax_in, parse
 
@@ -32,7 +32,10 @@ def fault_in(module: Module, text: str) -> str | None:
     except CrossesCells as error:
         return str(error)
     if undefined := _undefined(tree):
-        added = undefined - _undefined(parse(module.source.text))
+        before = _undefined(parse(module.source.text))
+        imported = {bound_name(alias) for each in module.imports for alias in each.names}
+        # `model = f(model)` may be all that binds a name which `%run` or a star import supplies.
+        added = {name for name in undefined - before if name in imported or name not in before}
         known = set(module.names) - {name for name in added if _was_bound(module, name)}
         if new := sorted(name for name in added if name not in known):
             return f"the result leaves `{new[0]}` undefined"

@@ -6,13 +6,14 @@ import os
 import re
 from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-from .contents import read_file
+from .contents import SOURCE_SUFFIXES, read_file
 
 # pathspec lets a pattern match everything below a folder too, so that "!docs/" would bring back
 # files that Git still ignores. Ending both patterns and paths with this mark makes matches exact.
@@ -26,21 +27,40 @@ class _IgnoreFile:
     for_folders: GitIgnoreSpec
 
 
+@dataclass
+class _Repository:
+    top: str
+
+    def tracks(self, path: str) -> bool:
+        """Git's index has each path after a byte that holds its length, and before a NUL."""
+        name = os.fsencode(os.path.relpath(path, self.top).replace(os.sep, "/"))
+        return bytes([len(name) % 256]) + name + b"\0" in self._index
+
+    @cached_property
+    def _index(self) -> bytes:
+        try:
+            return read_file(Path(self.top, ".git", "index"))
+        except OSError:
+            return b""
+
+
 @dataclass(frozen=True)
 class IgnoreRules:
     """The nearest ignore file comes first."""
 
     ignore_files: tuple[_IgnoreFile, ...] = ()
+    repository: _Repository | None = None
 
     def inside(self, folder: str, names: Container[str]) -> IgnoreRules:
         """The rules in a subfolder that holds `names`."""
-        ignore_files = self.ignore_files
+        ignore_files, repository = self.ignore_files, self.repository
         if ".git" in names:
             # A nested repository is not subject to the rules of the one around it.
             ignore_files = _load(folder, ".git/info/exclude")
+            repository = _Repository(folder)
         if ".gitignore" in names:
             ignore_files = _load(folder, ".gitignore") + ignore_files
-        return IgnoreRules(ignore_files)
+        return IgnoreRules(ignore_files, repository)
 
     def ignores(self, path: str, *, is_folder: bool) -> bool:
         for each in self.ignore_files:
@@ -48,8 +68,13 @@ class IgnoreRules:
             relative = path[each.prefix_length :].replace(os.sep, "/")
             verdict = spec.check_file(relative + _END).include
             if verdict is not None:
-                return verdict
+                return verdict and (is_folder or not self._is_tracked_source(path))
         return False
+
+    def _is_tracked_source(self, path: str) -> bool:
+        """Many projects ignore `*.ipynb` and commit a few notebooks all the same."""
+        repository = self.repository
+        return bool(repository and path.endswith(SOURCE_SUFFIXES) and repository.tracks(path))
 
 
 def _load(folder: str, name: str) -> tuple[_IgnoreFile, ...]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .lexing import LINE, STRING_OR_COMMENT
+from .lexing import LINE, STRING_OR_COMMENT, bare_code
 from .parsing import parse
 
 PYTHON_CELL_MAGICS = frozenset({"time", "timeit", "capture", "prun", "memit", "debug", "wandb"})
@@ -17,15 +17,16 @@ FOREIGN_CELL_MAGICS = frozenset(
 )
 """Their body never runs in the notebook's process."""
 
-_ASSIGNMENT = r"(?:[\w.,*()\[\]'\" \t]+=[ \t]*)?"
-_ESCAPED = re.compile(rf"(?P<target>{_ASSIGNMENT})(?P<command>!.*|%\w.*)|[?%,;/].*")
+_ESCAPES = ("!", "%", "?", ",", ";", "/")
+_ASSIGNED_COMMAND = re.compile(r"=[ \t]*(?=!|%\w)")
 _HELP = re.compile(r"%{0,2}[\w*.\[\]-]+\?\??\s*$")
 _MEASURED = re.compile(
     r"%time[ \t]+(?:--\S+[ \t]+)?"
     r"|%(?:timeit|prun|memit)[ \t]+(?:-[nrplsTDv][ \t]*[\w./]+[ \t]+|-[tcq][ \t]+)*"
 )
 _RUN = re.compile(
-    r"""^[ \t]*%run[ \t]+(?:-i[ \t]+)?["']?(?:[^\r\n"' ]*/)?([\w .-]+)\.(py|ipynb)["']?[ \t\r]*$""",
+    r"""^[ \t]*%run[ \t]+(?:-i[ \t]+)?["']?(?:[^\r\n"' ]*/)?"""
+    r"""([\w .-]+)\.(py|ipynb)["']?[ \t\r]*$""",
     re.M,
 )
 _INTERPOLATED = re.compile(r"[{$]([A-Za-z_]\w*)")
@@ -56,7 +57,7 @@ class Magic:
     def hidden_python(self) -> str:
         """What it may run in the notebook's process that the stand-in does not show."""
         is_magic = self.written.removeprefix(self.target).startswith(("%", "/"))
-        return self.written if is_magic and not self.wrapper else ""
+        return self.written if is_magic and not (self.wrapper or _HELP.match(self.written)) else ""
 
 
 def logical_lines(code: str) -> Iterator[tuple[str, Magic | None]]:
@@ -65,7 +66,7 @@ def logical_lines(code: str) -> Iterator[tuple[str, Magic | None]]:
     while first := LINE.match(code, cursor):
         end = first.end()
         opening = first[0].strip()
-        if _ESCAPED.match(opening) or _HELP.match(opening):
+        if opening.startswith(_ESCAPES) or _target(opening) or _HELP.match(opening):
             while code.endswith(("\\\n", "\\\r\n"), 0, end) and (more := LINE.match(code, end)):
                 end = more.end()
             yield code[cursor:end], _magic(code[cursor:end].lstrip().rstrip("\r\n"))
@@ -92,10 +93,10 @@ def _as_import(run: re.Match[str]) -> str | None:
 
 def _magic(written: str) -> Magic:
     joined = _CONTINUATION.sub(" ", written)
-    match = _ESCAPED.match(joined)
-    if not match or _HELP.match(joined):
+    if _HELP.match(joined):
         return Magic(written, "print()")
-    target, command = match["target"] or "", match["command"] or ""
+    target = "" if joined.startswith(_ESCAPES) else _target(joined)
+    command = joined[len(target) :]
     if wrapper := _MEASURED.match(command):
         statement = target + command[wrapper.end() :]
         if _is_statement(statement) and (not target or wrapper[0].split()[0] == "%time"):
@@ -106,6 +107,12 @@ def _magic(written: str) -> Magic:
     names = [n for n in _INTERPOLATED.findall(command) if not keyword.iskeyword(n)]
     function = "get_ipython().getoutput" if target else "print"
     return Magic(written, f"{target}{function}({', '.join(names)})", target)
+
+
+def _target(line: str) -> str:
+    """`x = ` in `x = !ls`."""
+    match = _ASSIGNED_COMMAND.search(line) and _ASSIGNED_COMMAND.search(bare_code(line))
+    return line[: match.end()] if match and _is_statement(line[: match.end()] + "0") else ""
 
 
 def _is_statement(code: str) -> bool:

@@ -105,7 +105,7 @@ def _explained(error: SyntaxError, text: str) -> SyntaxError:
                 f" ({running}), so run ampmigrate with Python {wanted} or later",
                 line,
             )
-    return _error(error.msg, line)
+    return _error(error.msg.partition(" (detected at")[0], line)
 
 
 def _error(message: str, line: int) -> SyntaxError:

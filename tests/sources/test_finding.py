@@ -86,9 +86,18 @@ def test_ignored_paths_are_used_when_named(tmp_path):
     write_files(tmp_path, {".gitignore": "runs/\nlocal.py\n"})
     given = [".", "runs/x", "local.py", "script", "demo.ipynb"]
     project, ignored = find_trees(tmp_path / name for name in given)
-    assert targets(project) == ["a.py", "local.py", "script"]
-    assert [path.name for path in project.other_files] == [".gitignore", "demo.ipynb"]
+    assert targets(project) == ["a.py", "demo.ipynb", "local.py", "script"]
+    assert [path.name for path in project.other_files] == [".gitignore"]
     assert (ignored.root, targets(ignored)) == (tmp_path / "runs/x", ["b.py"])
+
+
+def test_ignored_file_that_git_tracks_is_read(tmp_path):
+    touch(tmp_path, "demo/shown.ipynb", "demo/scratch.ipynb", "shown.ipynb")
+    write_files(tmp_path, {".gitignore": "*.ipynb\n"})
+    git(tmp_path, "init")
+    git(tmp_path, "add", "--force", "demo/shown.ipynb")
+    (tree,) = find_trees([tmp_path])
+    assert targets(tree) == ["demo/shown.ipynb"]
 
 
 IGNORE_FILES = {
