@@ -17,7 +17,8 @@ _LOADERS = ("torch.utils.cpp_extension.load", "torch.utils.cpp_extension.load_in
 _C_LOADERS = re.compile(r"ctypes\.(CDLL|PyDLL|cdll\.LoadLibrary)|numpy\.ctypeslib\.load_library")
 _IMPORTERS = ("importlib.import_module", "builtins.__import__")
 _COMPILED_NAME = re.compile(r"^_(C|ext|backend)$|^C_|_(C|cuda|cpp|cpu|gpu|ext|kernels?)$", re.I)
-_COMPILED_IMPORT = re.compile(rb"(import|from) [\w., ]*_(C|ext|backend|cuda|cpp|cpu|gpu)\b")
+_COMPILED_WORD = re.compile(rb"_(C|ext|backend|cuda|cpp|cpu|gpu)\b")
+_COMPILED_IMPORT = re.compile(r"(import|from)[ (][\w., ]*" + _COMPILED_WORD.pattern.decode())
 _LIBRARIES = frozenset({"torch", "torchvision", "apex", "amp_C", "ampmigrate", "numpy", "scipy"})
 
 
@@ -98,7 +99,8 @@ class Extensions:
         words = ("cpp_extension", "ctypes", *self._declared)
         tree = self.project.tree
         paths = [path for word in words for path in self.project.files_with(word)]
-        paths += [path for path in tree.files if _COMPILED_IMPORT.search(tree.raw(path))]
+        likely = (path for path in tree.files if _COMPILED_WORD.search(tree.raw(path)))
+        paths += [path for path in likely if _COMPILED_IMPORT.search(self.project.text(path))]
         return list(filter(None, map(self.project.module, dict.fromkeys(paths))))
 
     def _star_imports(self, name: ast.Name) -> list[ast.alias]:

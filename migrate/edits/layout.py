@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections import Counter
 from functools import cached_property
 
@@ -19,7 +20,10 @@ _STRING_OR_COMMENT = re.compile(
 # Line ends inside strings are hidden from re-indentation as surrogates, which no file can hold.
 _HIDE = str.maketrans("\n\r", "\ud800\ud801")
 _REVEAL = str.maketrans("\ud800\ud801", "\n\r")
-_INDENT = re.compile(r"[ \t\f]*")
+# Python counts an indent from the last form feed.
+_INDENT = re.compile(r"([ \t\f]*\f|)([ \t]*)")
+_CONTINUATION = re.compile(r"\\(?:\r\n|\r|\n)")
+_REST_OF_LOGICAL_LINE = re.compile(rf"(?:{_CONTINUATION.pattern}|[^\r\n])*(?:\r\n|\r|\n)?")
 
 
 class Layout:
@@ -56,6 +60,14 @@ class Layout:
                     steps[inner[len(outer) :]] += 1
         return steps.most_common(1)[0][0] if steps else "    "
 
+    def respelled(self, text: str) -> str:
+        """`ast` normalises names: it reads a micro sign as a Greek mu, which latin-1 lacks."""
+        for written in () if self.code.isascii() else sorted(set(self.code)):
+            read = unicodedata.normalize("NFKC", written)
+            if not read.isascii() and read not in self.text:
+                text = text.replace(read, written)
+        return text
+
     def line_start(self, offset: int) -> int:
         return max(self.text.rfind("\n", 0, offset), self.text.rfind("\r", 0, offset)) + 1
 
@@ -63,6 +75,18 @@ class Layout:
         """Just past the end of the line, its line break included."""
         match = LINE.match(self.text, offset)
         return match.end() if match else len(self.text)
+
+    def logical_end(self, offset: int) -> int:
+        """The same, past any lines that a backslash joins to it."""
+        match = _REST_OF_LOGICAL_LINE.match(self.code, offset)
+        return match.end() if match else len(self.text)
+
+    def indent_at(self, offset: int) -> str:
+        return indent_of(self.text[self.line_start(offset) : offset])
+
+    def is_one_logical_line(self, first: int, last: int) -> bool:
+        between = _CONTINUATION.sub("", self.code[first:last])
+        return "\n" not in between and "\r" not in between
 
     def items(self, opening: int) -> list[tuple[int, int]]:
         """The comma-separated items in the brackets that open at this offset."""
@@ -94,8 +118,14 @@ def reveal(text: str) -> str:
 
 
 def indent_of(line: str) -> str:
+    return _split_indent(line)[1]
+
+
+def _split_indent(line: str) -> tuple[str, str, str]:
+    """Any form feeds, the indent, and the rest."""
     match = _INDENT.match(line)
-    return match[0].rpartition("\f")[2] if match else ""
+    assert match
+    return match[1], match[2], line[match.end() :]
 
 
 def is_blank(line: str) -> bool:
@@ -108,6 +138,29 @@ def is_comment(line: str) -> bool:
 
 def reindent(lines: list[str], old: str, new: str) -> list[str]:
     return [
-        new + line[len(old) :] if line.startswith(old) and not is_blank(line) else line
-        for line in lines
+        feeds + new + indent[len(old) :] + rest
+        if indent.startswith(old) and not is_blank(rest)
+        else feeds + indent + rest
+        for feeds, indent, rest in map(_split_indent, lines)
     ]
+
+
+def comment_on(line: str) -> str:
+    tokens = _STRING_OR_COMMENT.findall(line)
+    return tokens[-1].rstrip() if tokens and tokens[-1].startswith("#") else ""
+
+
+def open_brackets(text: str) -> int:
+    code = _STRING_OR_COMMENT.sub("", text)
+    return sum(map(code.count, "([{")) - sum(map(code.count, ")]}"))
+
+
+def starting_lines(lines: list[str]) -> list[str]:
+    """Those that begin a logical line: not blank, a comment, or the rest of an earlier line."""
+    found, depth, continued = [], 0, False
+    for line in lines:
+        if not (depth or continued or is_blank(line) or is_comment(line)):
+            found.append(line)
+        depth += open_brackets(line)
+        continued = line.rstrip("\r\n").endswith("\\") and not comment_on(line)
+    return found

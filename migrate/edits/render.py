@@ -8,7 +8,17 @@ from itertools import takewhile
 
 from ..analysis.modules import LINE, Module
 from ..analysis.syntax import ancestors, blocks, is_pure, parent
-from .layout import indent_of, is_blank, is_comment, layout_of, reindent, reveal
+from .layout import (
+    comment_on,
+    indent_of,
+    is_blank,
+    is_comment,
+    layout_of,
+    open_brackets,
+    reindent,
+    reveal,
+    starting_lines,
+)
 from .plan import FileEdits, Line, Moved, Part, StatementEdit
 
 _ABOUT_APEX = re.compile(
@@ -54,13 +64,14 @@ class _Renderer:
         self.newline = self.layout.newline
         self.spans = sorted(edits.spans, key=lambda span: (span[0], span[0] < span[1], -span[1]))
         self.dirty = {above for node in edits.statements for above in (node, *ancestors(node))}
+        self.wrap_ends = {last for edit in edits.statements.values() for last, _ in edit.wraps}
 
     def file(self) -> str:
         body, text = self.module.tree.body, self.layout.text
         result = "".join(self._block(body, 0, len(text), ""))
         if not text.endswith(("\n", "\r")):
-            result = result.removesuffix(self.newline)
-        return reveal(result)
+            result = result.rstrip("\r\n")
+        return self.layout.respelled(reveal(result))
 
     def _text(self, first: int, last: int, skip: tuple[int, int] | None = None) -> str:
         """A stretch of the file with the expression edits in it."""
@@ -79,14 +90,26 @@ class _Renderer:
         text = self._text(*span, skip=span)
         # Whole replacements go first, so that a `.float()` lands on their result.
         for layer in sorted(layers, key=lambda parts: any(self._is(p, span) for p in parts)):
-            text = "".join(text if self._is(p, span) else self._parts((p,)) for p in layer)
+            text = self._parts(tuple(text if self._is(p, span) else p for p in layer))
         return text
 
     def _is(self, part: Part, span: tuple[int, int]) -> bool:
         return isinstance(part, ast.AST) and self.module.span(part) == span
 
     def _parts(self, parts: tuple[Part, ...]) -> str:
-        return "".join(map(self._part, parts))
+        text = ""
+        for part in parts:
+            piece = self._part(part)
+            is_expression = isinstance(part.node if isinstance(part, Moved) else part, ast.expr)
+            # It may have been the brackets around its old place that let it span lines.
+            if (
+                is_expression
+                and starting_lines(LINE.findall(piece))[1:]
+                and not open_brackets(text)
+            ):
+                piece = f"({piece})"
+            text += piece
+        return text
 
     def _part(self, part: Part) -> str:
         if isinstance(part, Moved):
@@ -117,9 +140,9 @@ class _Renderer:
 
     def _last(self, statement: ast.stmt) -> int:
         """The end of the statement's last line, and of comments that still lie in its block."""
-        last = self.layout.line_end(self.module.span(statement)[1])
+        last = self.layout.logical_end(self.module.span(statement)[1])
         if blocks(statement):
-            return self._past_comments(last, self._indent_at(self._first(statement)))
+            return self._past_comments(last, self.layout.indent_at(self._first(statement)))
         return last
 
     def _past_comments(self, offset: int, indent: str) -> int:
@@ -133,49 +156,54 @@ class _Renderer:
                 break
         return offset
 
-    def _indent_at(self, offset: int) -> str:
-        return indent_of(self.layout.text[self.layout.line_start(offset) : offset])
-
-    def _block(self, block: list[ast.stmt], first: int, last: int, indent: str) -> list[str]:
+    def _block(
+        self, block: list[ast.stmt], first: int, last: int, indent: str, inline: bool = False
+    ) -> list[str]:
+        """`inline` says that the block shares its header's line."""
         rows: list[_Row] = []
         cursor = first
         for sharing in self._share_lines(block):
             begin = max(cursor, self.layout.line_start(self._first(sharing[0])))
             trivia = self._lines(cursor, begin)
             cursor = self._last(sharing[-1])
-            inline = begin > self.layout.line_start(self._first(sharing[0]))
-            if not inline and not any(statement in self.dirty for statement in sharing):
+            if not inline and self._stays_whole(sharing):
                 rows.append(_Row(sharing, trivia, self._lines(begin, cursor)))
                 continue
             for statement in sharing:
-                alone = len(sharing) == 1 and not inline
                 comment = self._comment(statement) if statement is sharing[-1] else ""
-                rows.append(
-                    _Row([statement], trivia, self._statement(statement, indent, alone, comment))
-                )
+                rows.append(_Row([statement], trivia, self._statement(statement, indent, comment)))
                 trivia = []
         return self._join(self._wrap(rows, indent), self._lines(cursor, last), indent)
+
+    def _stays_whole(self, sharing: list[ast.stmt]) -> bool:
+        """Whether no statement on the line is restructured, and nothing comes between them."""
+        if blocks(sharing[0]):
+            return sharing[0] not in self.dirty
+        edits = [self.edits.statements.get(statement, _NO_EDIT) for statement in sharing]
+        return (
+            all(edit.substitute is None for edit in edits)
+            and not any(edit.before or edit.above_comments or edit.wraps for edit in edits[1:])
+            and not any(edit.after for edit in edits[:-1])
+            and self.wrap_ends.isdisjoint(sharing[:-1])
+        )
 
     def _share_lines(self, block: list[ast.stmt]) -> list[list[ast.stmt]]:
         groups: list[list[ast.stmt]] = []
         for statement in block:
             previous = self.module.span(groups[-1][-1])[1] if groups else None
-            if previous and self._same_logical_line(previous, self._first(statement)):
+            if previous and self.layout.is_one_logical_line(previous, self._first(statement)):
                 groups[-1].append(statement)
             else:
                 groups.append([statement])
         return groups
 
-    def _same_logical_line(self, first: int, last: int) -> bool:
-        between = re.sub(r"\\(\r\n|\r|\n)", "", self.layout.code[first:last])
-        return "\n" not in between and "\r" not in between
-
     def _comment(self, statement: ast.stmt) -> str:
         last = self.module.span(statement)[1]
-        rest = self.layout.text[last : self.layout.line_end(last)].rstrip("\r\n")
-        return rest.replace(";", "", rest.lstrip().startswith(";")) if "#" in rest else ""
+        rest = self.layout.text[last : self.layout.logical_end(last)].rstrip("\r\n")
+        comment = re.search(r"[ \t]*#.*", rest)
+        return comment[0] if comment else ""
 
-    def _statement(self, statement: ast.stmt, indent: str, alone: bool, comment: str) -> list[str]:
+    def _statement(self, statement: ast.stmt, indent: str, comment: str) -> list[str]:
         edit = self.edits.statements.get(statement, _NO_EDIT)
         if edit.substitute is not None:
             lines = self._new(edit.substitute, indent)
@@ -184,10 +212,6 @@ class _Renderer:
             return lines
         if blocks(statement):
             return self._compound(statement, edit, indent)
-        if alone:
-            return self._lines(
-                self.layout.line_start(self._first(statement)), self._last(statement)
-            )
         return self._new([(statement, comment)], indent)
 
     def _wrap(self, rows: list[_Row], indent: str) -> list[_Row]:
@@ -254,18 +278,16 @@ class _Renderer:
             if first.empty and others and others[0].header:
                 test = self._negated(statement.test)
                 return self._new([("if ", *test, ":")], indent) + others[0].body
-        lines = []
-        for clause in (first, *others):
-            filler = self._new(["pass"], clause.indent) if clause.empty else []
-            lines += clause.one_line or clause.header + filler + clause.body
-        return lines
+        return [line for clause in (first, *others) for line in self._clause_lines(clause)]
+
+    def _clause_lines(self, clause: _Clause) -> list[str]:
+        filler = self._new(["pass"], clause.indent) if clause.empty else []
+        return clause.one_line or clause.header + filler + clause.body
 
     def _negated(self, test: ast.expr) -> tuple[Part, ...]:
         if self.module.span(test) not in self.edits.spans:
             if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-                return (
-                    ("(", test.operand, ")") if test.lineno != test.end_lineno else (test.operand,)
-                )
+                return (test.operand,)
             if isinstance(test, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
                 return ("not ", test)
         return ("not (", test, ")")
@@ -285,7 +307,7 @@ class _Renderer:
         for clause in clauses if comments else ():
             dropped = not any(clause.block is block for block in kept)
             for line in clause.header + (clause.body if dropped and self._twin(clauses) else []):
-                remark = _remark(line)
+                remark = comment_on(line)
                 known = any(remark in other for other in lines + remarks)
                 is_code = re.search(r"\w\(|\w\.\w| = ", remark)
                 if remark and not is_code and not known and not _ABOUT_APEX.search(remark):
@@ -310,16 +332,16 @@ class _Renderer:
             opening, as_written = self._first(block[0]), None
             colon = self.layout.code.rindex(":", cursor, opening)
             last = self._past_comments(self._last(block[-1]), indent)
-            if self._same_logical_line(colon, opening):
+            if self.layout.is_one_logical_line(colon, opening):
                 inner = indent + self.layout.indent_unit
                 header = self._lines(cursor, colon + 1)
-                body = self._block(block, opening, last, inner)
+                body = self._block(block, opening, last, inner, inline=True)
                 if not any(s in self.dirty for s in block):
                     as_written = self._lines(cursor, last)
             else:
-                inner = self._indent_at(opening)
-                header = self._lines(cursor, self.layout.line_end(colon))
-                body = self._block(block, self.layout.line_end(colon), last, inner)
+                inner = self.layout.indent_at(opening)
+                header = self._lines(cursor, self.layout.logical_end(colon))
+                body = self._block(block, self.layout.logical_end(colon), last, inner)
             found.append(_Clause(block, header, body, inner, as_written))
             cursor = last
         if self._is_elif(statement):
@@ -333,18 +355,22 @@ class _Renderer:
 
     def _standalone(self, branch: ast.stmt, indent: str) -> list[str]:
         """An `elif` written as an `if` of its own."""
-        row = _Row([branch], [], self._statement(branch, indent, True, ""))
+        row = _Row([branch], [], self._statement(branch, indent, ""))
         return self._join(self._wrap([row], indent), [], indent)
 
     def _elif(self, branch: ast.stmt, indent: str) -> list[str]:
         lines = self._standalone(branch, indent)
-        heads = [line.lstrip() for line in lines if indent_of(line) == indent and line.strip()]
+        heads = [line for line in starting_lines(lines) if indent_of(line) == indent]
         if not lines:
             return []
-        if re.match(r"if\b", lines[0].lstrip()) and all(
-            re.match(r"(elif|else)\b|[#)\]]", h) for h in heads[1:]
-        ):
-            return [lines[0].replace("if", "elif", 1), *lines[1:]]
+        is_one_if = all(re.match(r"\s*(elif|else)\b", head) for head in heads[1:])
+        if heads and re.match(r"\s*if\b", heads[0]) and is_one_if:
+            at = lines.index(heads[0])
+            return [*lines[:at], heads[0].replace("if", "elif", 1), *lines[at + 1 :]]
+        final = self._clauses(branch, indent)[-1]
+        only_else = StatementEdit(keep_only=[getattr(branch, "orelse", [])])
+        if final.header and self.edits.statements.get(branch) == only_else:
+            return self._clause_lines(final)
         return self._new(["else:"], indent) + reindent(
             lines, indent, indent + self.layout.indent_unit
         )
@@ -360,10 +386,3 @@ def _attached(trivia: list[str]) -> list[str]:
 
 def _blank_run(lines: Iterable[str]) -> int:
     return sum(1 for _ in takewhile(is_blank, lines))
-
-
-def _remark(line: str) -> str:
-    """The comment on a line, unless a quote makes it hard to tell."""
-    code, mark, comment = line.partition("#")
-    balanced = code.count('"') % 2 == 0 and code.count("'") % 2 == 0
-    return (mark + comment).rstrip() if balanced else ""

@@ -1,59 +1,47 @@
-"""How a file is laid out must not change what it is rewritten to."""
+"""How a file is saved must not change what it is rewritten to, and the file keeps its form.
 
-import ast
-import re
+`python -m tests.fuzz restyling` runs the same trials for longer.
+"""
 
 import pytest
 
-from ampmigrate import engine
-from ampmigrate.options import Options
-from ampmigrate.sources import Tree
-from tests.support.projects import FIXTURES
-
-PROGRAMS = [
-    path.read_text()
-    for rule in ("scale_loss", "scaffolding", "steps", "state")
-    for path in sorted(FIXTURES.glob(f"rules/{rule}/*/before/train.py"))
-] + [path.read_text() for path in sorted(FIXTURES.glob("oracle/programs/[l-m]*/train.py"))]
-ONE_STATEMENT_BODY = re.compile(
-    r"^( *)((?:if|with|else)\b[^\n#]*:)\n\1    ([\w.]+\([^\n]*\))\n(?!\s*\1    |\s*#)", re.M
-)
-TWO_CALLS = re.compile(r"^( *)([\w.]+\(\w*\))\n\1([\w.]+\(\w*\))\n", re.M)
-
-
-def indented(unit):
-    return lambda text: re.sub(r"^(    )+", lambda m: unit * (len(m[0]) // 4), text, flags=re.M)
-
-
-STYLES = {
-    "crlf": lambda text: text.replace("\n", "\r\n"),
-    "cr": lambda text: text.replace("\n", "\r"),
-    "tabs": indented("\t"),
-    "two spaces": indented("  "),
-    "no final newline": lambda text: text.rstrip("\n"),
-    "form feeds": lambda text: text.replace("\n\n\ndef", "\n\f\ndef"),
-    "one-line bodies": lambda text: ONE_STATEMENT_BODY.sub(r"\1\2 \3\n", text),
-    "semicolons": lambda text: TWO_CALLS.sub(r"\1\2; \3\n", text),
-    "awkward comments": lambda text: re.sub(r"([):])\n", '\\1  # é, (x: "\n', text),
-    "backslashes": lambda text: text.replace(" = amp.", " = \\\n        amp."),
-}
-
-
-def syntax(text):
-    return ast.dump(ast.parse(re.sub(r"\r\n?", "\n", text)))
-
-
-def rewritten(text):
-    result = engine.migrate(Tree.from_texts({"train.py": text}), Options())
-    text = result.changes[0].text if result.changes else text
-    return syntax(text), [finding.code for finding in result.findings]
+from ampmigrate.edits import render
+from tests.fuzz.projects import migrated
+from tests.fuzz.restyling import STYLES, check, make_trial
+from tests.support.projects import rewrite, snapshot, write_files
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_same_program_comes_out(style):
-    pairs = [(text, STYLES[style](text)) for text in PROGRAMS]
-    pairs = [(a, b) for a, b in pairs if a != b and syntax(a) == syntax(b)]
+def test_each_style_alone(style):
+    first = 100 * STYLES.index(style)
+    trials = [make_trial(seed, [style]) for seed in range(first, first + 6)]
+    changed = [trial for trial in trials if check(trial)]
+    assert any(trial.restyled != trial.fixture.files for trial in changed)
 
-    assert len(pairs) > 5
-    for original, restyled in pairs:
-        assert rewritten(restyled) == rewritten(original), restyled
+
+@pytest.mark.parametrize("seed", range(60))
+def test_styles_combined(seed):
+    check(make_trial(seed))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_all_styles_through_the_command(seed, tmp_path):
+    trial = make_trial(seed, STYLES)
+    rewrite(*trial.fixture.flags, write_files(tmp_path, trial.restyled))
+    assert snapshot(tmp_path) == migrated(trial.restyled, trial.fixture.options)[1]
+
+
+@pytest.mark.parametrize(
+    ("style", "damage", "complaint"),
+    [
+        ("crlf", lambda text: text.replace("\r\n", "\n", 1), "other line ends"),
+        ("tabs", lambda text: text.replace("\t", "    "), "the indent"),
+        ("form_feeds", lambda text: text.replace("\f", ""), "outside the edits"),
+    ],
+)
+def test_trial_notices_a_lost_form(style, damage, complaint, monkeypatch):
+    reveal = render.reveal
+    monkeypatch.setattr(render, "reveal", lambda text: damage(reveal(text)))
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in range(20):
+            check(make_trial(seed, [style]))
