@@ -20,7 +20,7 @@ from .unparsed import Unparsed, hidden_part
 _IMPORT = re.compile(r"from ?(\.*)([\w.]*) import ?(\([^)]*\)|[^\n;]*)|import ([\w., ]+)")
 _APEX = re.compile(rb"apex|amp\.(scale_loss|master_params)")
 _MAIN_GUARD = re.compile(r"(?m)^if __name__\s*==")
-_WORD_BYTES = bytes(c if c > 127 or chr(c).isalnum() or c == 95 else 32 for c in range(256))
+_WORD_BYTES = bytes(c if c < 128 and (chr(c).isalnum() or c == 95) else 32 for c in range(256))
 # A file of the same name elsewhere in the project never stands in for these.
 _LIBRARIES = frozenset({"torch", "torchvision", "numpy", "apex", "ampmigrate"}) | frozenset(
     sys.stdlib_module_names

@@ -10,7 +10,7 @@ from ..sources.lexing import bare_code
 from .modules import Module, bound_name
 
 _APEX = re.compile(
-    r"\bfrom[ \t]+apex\b|\bimport[ \t]+(?:[\w. \t]+,[ \t]*)*apex\b|(?<![\w/.-])apex\.(?!git\b)\w"
+    r"\bfrom\s+apex\b|\bimport\s(?:[^\r\n;]{0,200}[,\s])?apex\b|(?<![\w/.-])apex\.(?!git\b)\w"
     r"|\bamp\.(?:init|initialize|scale_loss|master_params|(?:load_)?state_dict|disable_casts"
     r"|\w+_function)\b"
 )

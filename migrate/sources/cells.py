@@ -51,6 +51,16 @@ class CodeCell:
     def is_python(self) -> bool:
         return any(row.text and row.text.strip() for row in self.rows)
 
+    @property
+    def may_show_value(self) -> bool:
+        """What runs under `%timeit` and the like has no value to show."""
+        magics = (_CELL_MAGIC.match(line) for line in self.lines[: self.header])
+        code = [row for row in self.rows if row.text and row.text.strip()[:1] not in ("", "#")]
+        last = code[-1].magic if code else None
+        return (last is None or last.gives_value) and all(
+            magic[1] in ("time", "capture") for magic in magics if magic
+        )
+
     def hide(self, hidden: Hidden) -> CodeCell:
         self.rows = [Row(None, line) for line in range(1, len(self.lines) + 1)]
         self.hidden = [hidden]
@@ -129,8 +139,9 @@ def _read_body(cell: CodeCell) -> None:
 
 def rewritten_cell(cell: CodeCell, old: str, new: str, marks: Marks, value_name: str) -> str:
     """The cell's source after its Python went from `old` to `new`. Both end with a line end."""
-    before, after = parse(old), parse(new)
-    lines = keep_displayed_value(before, after, LINE.findall(new), value_name)
+    before, after, lines = parse(old), parse(new), LINE.findall(new)
+    if cell.may_show_value:
+        lines = keep_displayed_value(before, after, lines, value_name)
     restored = LINE.findall("".join(map(marks.restored, lines)))
     restored = [cell.margin + line if line.strip() else line for line in restored]
     header, body = cell.lines[: cell.header], cell.lines[cell.header :]

@@ -9,8 +9,6 @@ from .limits import MAX_CODE_BYTES, MAX_FILE_BYTES, over
 from .magics import with_runs_as_imports
 from .notebook_json import code_of, is_notebook
 
-SOURCE_SUFFIXES = (".py", ".ipynb")
-
 _TELLING_WORDS = (b"apex", b"amp.", b"import ", b"backward(", b"step(")
 _MAX_HITS = 1000
 _MARGIN = 200
@@ -18,6 +16,10 @@ _MARGIN = 200
 
 class NotAFile(OSError):
     """A pipe or a device. It holds no code, and reading it might never end."""
+
+
+def is_source(name: str) -> bool:
+    return name.lower().endswith((".py", ".ipynb"))
 
 
 def read_file(path: Path) -> bytes:
@@ -36,7 +38,7 @@ def searchable_code(path: Path, data: bytes) -> bytes:
     """A Python file whole, a notebook's code cells, or the telling lines of one that is refused."""
     if b"\0" in data[:_MARGIN]:
         data = data.replace(b"\0", b"")  # leaves the ASCII of UTF-16 and UTF-32
-    if path.suffix not in SOURCE_SUFFIXES:
+    if not is_source(path.name):
         return data
     if is_notebook(path):
         code = code_of(data)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from .contents import SOURCE_SUFFIXES
+from .contents import is_source
 from .roots import is_shared, project_root
 from .tree import Tree
 from .walking import reaches, walk
@@ -41,7 +41,7 @@ def _build_tree(root: Path, given: list[Path], claimed: set[Path]) -> Tree:
     real_paths = {Path(name): Path(name).resolve() for name in named}
     other_files = []
     for entry in walk(root, recursive=root in given or not is_shared(root)):
-        if entry.name.endswith(SOURCE_SUFFIXES):
+        if is_source(entry.name):
             path = Path(entry.path)
             real_paths[path] = path.resolve() if entry.is_symlink() else path
         elif entry.path not in named:

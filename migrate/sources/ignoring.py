@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-from .contents import SOURCE_SUFFIXES, read_file
+from .contents import is_source, read_file
 
 # pathspec lets a pattern match everything below a folder too, so that "!docs/" would bring back
 # files that Git still ignores. Ending both patterns and paths with this mark makes matches exact.
@@ -74,7 +74,7 @@ class IgnoreRules:
     def _is_tracked_source(self, path: str) -> bool:
         """Many projects ignore `*.ipynb` and commit a few notebooks all the same."""
         repository = self.repository
-        return bool(repository and path.endswith(SOURCE_SUFFIXES) and repository.tracks(path))
+        return bool(repository and is_source(path) and repository.tracks(path))
 
 
 def _load(folder: str, name: str) -> tuple[_IgnoreFile, ...]:

@@ -19,6 +19,7 @@ FOREIGN_CELL_MAGICS = frozenset(
 
 _ESCAPES = ("!", "%", "?", ",", ";", "/")
 _ASSIGNED_COMMAND = re.compile(r"=[ \t]*(?=!|%\w)")
+_ASSIGNMENT = re.compile(r"[\w., ]+=(?!=)[ \t]*")
 _HELP = re.compile(r"%{0,2}[\w*.\[\]-]+\?\??\s*$")
 _MEASURED = re.compile(
     r"%time[ \t]+(?:--\S+[ \t]+)?"
@@ -49,9 +50,17 @@ class Magic:
         """What to write, given what has become of the stand-in."""
         if statement == self.stand_in or not self.wrapper:
             return self.written
-        if not statement.startswith(self.target):
+        target = _assigned(statement)
+        if target == _assigned(self.stand_in) and statement.startswith(self.target):
+            target = self.target
+        elif not self.gives_value:
             return statement
-        return self.target + self.wrapper + statement.removeprefix(self.target)
+        # A name that is new goes to the left of the magic, where it is bound in any scope.
+        return target + self.wrapper + statement.removeprefix(target)
+
+    @property
+    def gives_value(self) -> bool:
+        return self.wrapper.split()[:1] == ["%time"]
 
     @property
     def hidden_python(self) -> str:
@@ -99,8 +108,9 @@ def _magic(written: str) -> Magic:
     command = joined[len(target) :]
     if wrapper := _MEASURED.match(command):
         statement = target + command[wrapper.end() :]
-        if _is_statement(statement) and (not target or wrapper[0].split()[0] == "%time"):
-            return Magic(written, statement, target, wrapper[0])
+        magic = Magic(written, statement, target, wrapper[0])
+        if _is_statement(statement) and (magic.gives_value or not target):
+            return magic
     if (run := _RUN.match(joined)) and (statement := _as_import(run) or ""):
         return Magic(written, statement)
     # `!echo {flag}` reads a variable, which therefore has to stay.
@@ -113,6 +123,11 @@ def _target(line: str) -> str:
     """`x = ` in `x = !ls`."""
     match = _ASSIGNED_COMMAND.search(line) and _ASSIGNED_COMMAND.search(bare_code(line))
     return line[: match.end()] if match and _is_statement(line[: match.end()] + "0") else ""
+
+
+def _assigned(statement: str) -> str:
+    match = _ASSIGNMENT.match(statement)
+    return match[0] if match else ""
 
 
 def _is_statement(code: str) -> bool:

@@ -30,7 +30,7 @@ class InvalidNotebook(Exception):
 
 
 def is_notebook(path: Path) -> bool:
-    return path.name.endswith(".ipynb")
+    return path.name.lower().endswith(".ipynb")
 
 
 def code_of(data: bytes) -> str | None:

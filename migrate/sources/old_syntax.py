@@ -30,7 +30,9 @@ class _Form(NamedTuple):
 
 
 _FORMS = (
-    _Form("`async` as a name", r"\b(async)\b(?![ \t\\\n]*(?:def|for|with)\b)", lambda _: _ASYNC),
+    _Form(
+        "`async` as a name", r"\b(async)\b(?!(?:[ \t]|\\\n)*(?:def|for|with)\b)", lambda _: _ASYNC
+    ),
     _Form("a `print` statement", rf"{_STATEMENT}(print){_OPERAND_FOLLOWS}", lambda _: _PRINT),
     _Form("an `exec` statement", rf"{_STATEMENT}(exec){_OPERAND_FOLLOWS}", lambda _: "0  ,"),
     _Form(

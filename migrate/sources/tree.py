@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from .contents import SOURCE_SUFFIXES, NotAFile, read_file, searchable_code
+from .contents import NotAFile, is_source, read_file, searchable_code
 from .decoding import SourceFile, UnreadableSource, decode_source
 from .limits import MAX_CODE_BYTES, over
 from .notebook_json import is_notebook
@@ -48,9 +48,9 @@ class Tree:
         }
         tree = cls(
             root,
-            (path for path in contents if path.suffix in SOURCE_SUFFIXES),
+            (path for path in contents if is_source(path.name)),
             targets=[root],
-            other_files=(str(path) for path in contents if path.suffix not in SOURCE_SUFFIXES),
+            other_files=(str(path) for path in contents if not is_source(path.name)),
         )
         tree._contents.update(contents)
         return tree

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from .contents import is_source
 from .foreign import has_skipped_name, is_foreign
 from .ignoring import IgnoreRules
 
@@ -62,6 +63,6 @@ def _entries(folder: str) -> dict[str, os.DirEntry[str]]:
 def _is_file(entry: os.DirEntry[str]) -> bool:
     try:
         # A pipe with a Python name is listed, so that it can be named as unreadable.
-        return entry.is_file() or (entry.name.endswith(".py") and not entry.is_symlink())
+        return entry.is_file() or (is_source(entry.name) and not entry.is_symlink())
     except OSError:  # a link that leads to itself
         return False

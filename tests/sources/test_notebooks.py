@@ -1,5 +1,7 @@
+import ast
 import json
 import re
+from itertools import pairwise
 
 import nbformat
 import pytest
@@ -11,7 +13,7 @@ from ampmigrate.options import Options
 from ampmigrate.sources import Tree
 from ampmigrate.sources.magics import logical_lines
 from tests.support.notebooks import cell_texts, notebook
-from tests.support.projects import rewrite, write_files
+from tests.support.projects import FIXTURES, rewrite, write_files
 from tests.support.running import run_program
 
 IMPORTS = "import torch\nfrom apex import amp"
@@ -210,6 +212,18 @@ def test_cell_shows_a_value_if_and_only_if_it_did():
     assert migrated("import apex\nload()", "load()\nimport apex") == ["load()", "load();"]
 
 
+def test_benchmarks_get_a_region_and_no_value():
+    assert migrated(*SETUP, "%timeit -n 5 model(x)", "%%timeit\nmodel(x)")[4:] == [
+        'with torch.autocast("cuda"):\n    %timeit -n 5 model(x)',
+        '%%timeit\nwith torch.autocast("cuda"):\n    model(x)',
+    ]
+
+
+def test_new_name_is_bound_outside_the_magic():
+    cells = migrated(IMPORTS, MODEL, f"%time {INITIALIZE}", LOOP)
+    assert cells[2] == SCALER.replace("= ", "= %time ")
+
+
 def test_setup_spans_a_notebook_and_the_script_of_the_same_name():
     cells = [f"{IMPORTS}\nfrom train import update", MODEL, INITIALIZE, CALLS_UPDATE]
     result, files = migrate({"train.ipynb": notebook(*cells), "train.py": UPDATE})
@@ -362,3 +376,17 @@ model.register_forward_hook(lambda module, inputs, output: dtypes.add(str(output
     write_files(tmp_path, {"run.py": RUN_IN_IPYTHON})
     report = json.loads(run_program(tmp_path, "run.py").splitlines()[-1])
     assert report == [["torch.float16"], True, [16, 4]]
+
+
+SCRIPTS = sorted(FIXTURES.glob("oracle/programs/*/train.py"))[::3]
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.parent.name)
+def test_script_cut_into_cells_gets_the_same_migration(script):
+    others = {path.name: path.read_text() for path in script.parent.glob("*.py")}
+    text = others.pop("train.py")
+    lines, ends = text.splitlines(), sorted({each.end_lineno for each in ast.parse(text).body})
+    cells = ["\n".join(lines[first:last]) for first, last in pairwise([0, *ends])]
+    expected = migrate(others | {"train.py": text})[1]["train.py"]
+    document = migrate(others | {"train.ipynb": notebook(*cells)})[1]["train.ipynb"]
+    assert ast.dump(ast.parse("\n".join(cell_texts(document)))) == ast.dump(ast.parse(expected))

@@ -85,6 +85,7 @@ def test_forward_pass_in_a_print_statement_gets_its_region(tmp_path):
 REFUSED = {
     "beyond stand-ins": (BEFORE.replace(b"HERE", b"print 1\n        lambda (a, b): a"), 9, ""),
     "latin-1 in a string": (BEFORE.replace(b"HERE", b"'caf\xe9'"), 8, "0xe9 is not valid utf-8"),
+    "no-break spaces": (BEFORE.replace(b" ", "\xa0".encode()), 1, "U+00A0"),
     "nul": (BEFORE.replace(b"HERE", b"\0"), 8, "NUL"),
     "utf-16": (BEFORE.decode().encode("utf-16"), 1, "UTF-16"),
     "utf-16 without a bom": (BEFORE.decode().encode("utf-16-be"), 1, "NUL"),
@@ -114,6 +115,12 @@ def test_newer_syntax_names_the_python_that_reads_it(version, code, tmp_path):
         assert [setup["outcome"] for setup in report["setups"]] == ["native"]
     else:
         assert "with Python {}.{} or later".format(*version) in report["findings"][0]["message"]
+
+
+def test_suffix_in_capitals_counts(tmp_path):
+    write_files(tmp_path, {"TRAIN.PY": BEFORE.replace(b"HERE", b"pass")})
+    rewrite(tmp_path)
+    assert (tmp_path / "TRAIN.PY").read_bytes() == AFTER.replace(b"HERE", b"pass")
 
 
 def test_broken_file_that_only_talks_about_apex_is_a_note(tmp_path):
