@@ -41,12 +41,18 @@ class Comparison:
 
     @cached_property
     def new_lines(self) -> list[NewLine]:
-        return [
-            self._traced(index, start, end, new_start, new_end)
-            for tag, start, end, new_start, new_end in self._blocks
-            if tag != "equal"
-            for index in range(new_start, new_end)
-        ]
+        lines = []
+        for tag, start, end, new_start, new_end in self._blocks:
+            old_index = min(start, len(self.old) - 1)
+            is_line_for_line = end - start == new_end - new_start
+            for index in range(new_start, new_end) if tag != "equal" else ():
+                origin = self._most_like(self.new[index], range(start, end))
+                if origin is None and is_line_for_line:
+                    origin = start + index - new_start
+                old_index = old_index if origin is None else origin
+                old_text = "" if origin is None else self.old[origin]
+                lines.append(NewLine(index + 1, self.new[index], old_index + 1, old_text))
+        return lines
 
     def new_number(self, old_number: int) -> int:
         """Where a line of the old file went, or else what took its place."""
@@ -74,16 +80,10 @@ class Comparison:
     def _new_functions(self) -> list[Function]:
         return _functions(self.change.text)
 
-    def _traced(self, index: int, start: int, end: int, new_start: int, new_end: int) -> NewLine:
-        text = self.new[index]
-        likeness = {at: _likeness(text, self.old[at]) for at in range(start, end)}
-        origin = max(likeness, key=likeness.__getitem__, default=None)
-        if origin is None or likeness[origin] < _LEAST_LIKENESS:
-            is_line_for_line = end - start == new_end - new_start
-            origin = start + index - new_start if is_line_for_line else None
-        if origin is None:
-            return NewLine(index + 1, text, min(start + 1, len(self.old)), "")
-        return NewLine(index + 1, text, origin + 1, self.old[origin])
+    def _most_like(self, text: str, candidates: range) -> int | None:
+        likeness = {index: _likeness(text, self.old[index]) for index in candidates}
+        best = max(likeness, key=likeness.__getitem__, default=None)
+        return best if best is not None and likeness[best] >= _LEAST_LIKENESS else None
 
 
 def _likeness(first: str, second: str) -> float:

@@ -63,7 +63,7 @@ class Section:
 
 def fit(opening: str, sections: list[Section]) -> str:
     entries = [entry for section in sections for entry in section.entries()]
-    expendable = sorted(entries[::-1], key=lambda entry: list(Rank).index(entry.rank))
+    expendable = [entry for rank in Rank for entry in reversed(entries) if entry.rank is rank]
 
     def without(number: int) -> str:
         dropped = set(expendable[:number])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from .. import codes
 from ..results import Finding, Result, SetupResult
@@ -11,7 +12,7 @@ from .context import Context
 from .display import clipped, count, listing
 from .fitting import Entry, Rank, Section, fit
 from .markup import code, prose
-from .narration import narrate
+from .narration import Narrator
 from .places import Places
 from .totals import adds_compat, is_edit, setups_by_outcome
 from .verify_command import how_to_verify
@@ -22,7 +23,9 @@ _VERDICTS = {
     "shim": "runs on `ampmigrate.compat`",
     "native": "runs on `torch.amp`",
 }
-_VERDICT_IN_MESSAGE = re.compile(r" \((this setup|the setup at .*) now runs on [^ ]+\)$")
+_VERDICT_IN_MESSAGE = re.compile(
+    r" \((this setup|the setup at .*) (now runs on [^ ]+|was left as it is)\)$"
+)
 _MOST_SETUPS_UNFOLDED = 3
 _PLACES_PER_ENTRY = 8
 _LONGEST_MESSAGE = 600
@@ -35,7 +38,8 @@ def render_markdown(result: Result, context: Context) -> str:
         return f"{title}\n\nNo `apex.amp` code found.\n"
     places = Places(result, context)
     setups = sorted(result.setups, key=lambda each: (list(_VERDICTS).index(each.outcome), each))
-    sections = [_setup(setup, result, context, places) for setup in setups]
+    narrator, is_folded = Narrator(result, places), len(setups) > _MOST_SETUPS_UNFOLDED
+    sections = [_setup(setup, narrator, context, places, is_folded) for setup in setups]
     sections += [_outside_setups(result, places), _files(result, places), _glossary(result)]
     return fit("\n\n".join([title, *_overview(result, context)]), sections)
 
@@ -82,18 +86,23 @@ def _torch_needed(result: Result) -> str | None:
     return "2.4" if any(map(is_added, ("torch.amp.", "torch.autocast", "ampmigrate"))) else None
 
 
-def _setup(setup: SetupResult, result: Result, context: Context, places: Places) -> Section:
-    findings = [each for each in setup.findings if each.code != codes.SETUP_MIGRATED.id]
+def _setup(
+    setup: SetupResult, narrator: Narrator, context: Context, places: Places, is_folded: bool
+) -> Section:
+    findings = [
+        replace(each, message=_VERDICT_IN_MESSAGE.sub("", each.message))  # The heading has it.
+        for each in setup.findings
+        if each.code != codes.SETUP_MIGRATED.id
+    ]
     # The finding of a setup on the shim is the obstacle to a native rewrite, and so is left to do.
     edits = [each for each in findings if setup.outcome == "native" and is_edit(each)]
     differences = list(filter(_is_difference, findings))
     left = [each for each in findings if each not in edits + differences]
 
-    changes = [Entry(Rank.CHANGE, f"- {sentence}") for sentence in narrate(setup, result, places)]
+    changes = [Entry(Rank.CHANGE, f"- {sentence}") for sentence in narrator.narrate(setup)]
     changes += _entries(edits, Rank.CHANGE, places)
     if setup.outcome == "native" and not changes:
         changes = [Entry(Rank.CHANGE, "- Apex's calls were removed, and nothing replaces them.")]
-    is_folded = len(result.setups) > _MOST_SETUPS_UNFOLDED
     parts: list[Entry | Section] = [
         Section("What changed" if is_folded else "**What changed**", [*changes], is_folded),
         Section("**What behaves differently**", [*_entries(differences, Rank.DIFFERENCE, places)]),
@@ -110,7 +119,7 @@ def _all_clear(setup: SetupResult, differs: bool, has_tasks: bool) -> Iterator[E
         yield Entry(Rank.ALL_CLEAR, "A setup is migrated whole, so none of this one changed.\n")
         return
     absent = ["No difference in behaviour is reported."] * (not differs)
-    absent += ["Nothing is left to do for this setup."] * (not has_tasks)
+    absent += ["Nothing of this setup is left to migrate by hand."] * (not has_tasks)
     if absent:
         yield Entry(Rank.ALL_CLEAR, " ".join(absent) + "\n")
 
@@ -172,8 +181,7 @@ def _entries(
 
 
 def _message(finding: Finding) -> str:
-    message = _VERDICT_IN_MESSAGE.sub("", finding.message)
-    return f"{prose(clipped(message, _LONGEST_MESSAGE))} ({finding.code})"
+    return f"{prose(clipped(finding.message, _LONGEST_MESSAGE))} ({finding.code})"
 
 
 def _is_difference(finding: Finding) -> bool:

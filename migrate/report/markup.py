@@ -16,7 +16,7 @@ _WORD = re.compile(
         (?P<tail>[)",.;:?]*)(?=\ |$)""",
     re.VERBOSE,
 )
-_PLAIN = re.compile(r"(?!www\.|gh-)[a-z0-9]+([-'.][a-z0-9]+)*", re.IGNORECASE)
+_PLAIN = re.compile(r"(?!.*(www\.|gh-\d))[a-z0-9]+([-'.][a-z0-9]+)*", re.IGNORECASE)
 
 
 def code(text: str) -> str:

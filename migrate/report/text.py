@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,8 @@ def render_text(result: Result, context: Context) -> str:
         lines += [_headline(finding, context.cwd), *_excerpt(finding), ""]
     lines += _summary(result, context.cwd, context.written)
     text = "\n".join(lines) + "\n"
+    if os.environ.get("GITHUB_ACTIONS"):
+        text = text.replace("##[", "##\\[")  # Its runner obeys this anywhere in a line.
     return text if context.colour else click.unstyle(text)
 
 

@@ -21,7 +21,8 @@ def how_to_verify(setup: SetupResult, context: Context, places: Places) -> str:
     """A paragraph and a block of commands, to be run at the top of the repository."""
     root = places.root
     is_manual = setup.outcome == "manual"
-    scripts = list(setup.scripts[:_MOST_SCRIPTS])
+    trainers = [script for script in setup.scripts if "train" in script.name]
+    scripts = (trainers or list(setup.scripts))[:_MOST_SCRIPTS]
     is_notebook = setup.cell is not None
     if is_notebook:
         scripts = [setup.path]

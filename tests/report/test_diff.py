@@ -3,7 +3,8 @@ import pytest
 from ampmigrate.report import patch_base, render_diff, style_diff
 from ampmigrate.results import Change
 from ampmigrate.sources import find_trees
-from tests.support.projects import git, snapshot, write_files
+from tests.support.projects import ampmigrate, git, rewrite, snapshot, write_files
+from tests.support.reports import notebook
 
 CONTENTS = {
     "lf": b"a\nold\nb\n",
@@ -61,3 +62,14 @@ def test_terminal_form_escapes_control_characters():
     patch = b"-a\r\n+\x1b[2J\xe9\n"
     assert style_diff(patch, colour=False) == "-a\n+\\x1b[2J\\xe9\n"
     assert style_diff(patch, colour=True).startswith("\x1b[31m-a")
+
+
+@pytest.mark.parametrize("layout", [{}, {"indent": None}], ids=["indented", "one line"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_git_applies_a_notebook(layout, line_end, repository):
+    files = {"a.ipynb": notebook(**layout).replace("\n", line_end)}
+    patch = ampmigrate("rewrite", "--diff", write_files(repository, files)).stdout_bytes
+    git(repository, "apply", stdin=patch)
+    patched = snapshot(repository)
+    assert rewrite(write_files(repository, files))["changed"] == ["a.ipynb"]
+    assert patched == snapshot(repository)

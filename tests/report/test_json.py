@@ -1,10 +1,14 @@
 import json
 
-from ampmigrate.report import render_json
-from ampmigrate.results import Change, Finding, Result, SetupResult
+from ampmigrate.report import Context, render_report
+from ampmigrate.results import Cell, Change, Finding, Result, SetupResult
 from ampmigrate.sources import Tree
 
 TREE = Tree.from_texts({"a.py": "", "sub/é.py": ""})
+
+
+def render_json(result, cwd):
+    return render_report("json", result, Context(cwd))
 
 
 def result_for(paths):
@@ -42,3 +46,14 @@ def test_bytes_depend_on_neither_order_nor_locale():
 def test_paths_outside_the_working_directory_are_absolute():
     report = json.loads(render_json(result_for(TREE.files), TREE.root / "sub"))
     assert report["changed"] == [TREE.files[0].as_posix(), "é.py"]
+
+
+def test_only_a_notebook_has_cell_fields():
+    path, cell = TREE.root / "a.ipynb", Cell(4, 2)
+    result = Result(
+        setups=[SetupResult(path, 30, "native", cell)],
+        findings=[Finding(path, 30, 5, "AMP901", "note", "Know this.", cell)],
+    )
+    report = json.loads(render_json(result, TREE.root))
+    for entry in (*report["setups"], *report["findings"]):
+        assert (entry["line"], entry["cell"], entry["cell_line"]) == (30, 4, 2)

@@ -1,14 +1,19 @@
 import pytest
 
-from ampmigrate.report import render_text
-from ampmigrate.results import Change, Finding, Result, SetupResult
+from ampmigrate.placing import placed
+from ampmigrate.report import Context, render_report
+from ampmigrate.results import Cell, Change, Finding, Result, SetupResult
 from ampmigrate.sources import Tree
+
+
+def render_text(result, tree, written):
+    return render_report("text", placed(result, tree), Context(tree.root, written=written))
 
 
 def report_on(text, line, column, message="Do this.", name="a.py"):
     tree = Tree.from_texts({name: text})
     result = Result(findings=[Finding(tree.files[0], line, column, "AMP901", "note", message)])
-    return render_text(result, tree.root, tree.read, written=True)
+    return render_text(result, tree, written=True)
 
 
 def test_findings_then_a_summary():
@@ -19,7 +24,7 @@ def test_findings_then_a_summary():
         [SetupResult(a, 2, "manual"), SetupResult(b, 1, "native")],
         [Finding(a, 2, 9, "AMP901", "manual", "Do this.")],
     )
-    assert render_text(result, tree.root, tree.read, written=True).splitlines() == [
+    assert render_text(result, tree, written=True).splitlines() == [
         "a.py:2:9: AMP901 [manual] Do this.",
         "     2 | m = amp.initialize(m)",
         "       |     ^",
@@ -35,7 +40,7 @@ def test_findings_then_a_summary():
 def test_dry_run_does_not_claim_to_have_written():
     tree = Tree.from_texts({"a.py": "old\n"})
     result = Result([Change(tree.read(tree.files[0]), "new\n")])
-    text = render_text(result, tree.root, tree.read, written=False)
+    text = render_text(result, tree, written=False)
     assert text == "Would rewrite a.py\n0 setups. 1 file would change.\n"
 
 
@@ -56,6 +61,16 @@ def test_caret_points_at_the_column(text, line, column, excerpt, indent):
 @pytest.mark.parametrize("content", [b"\xff", b""], ids=["undecodable", "past the end"])
 def test_finding_without_a_line_to_show(content):
     assert report_on(content, 2, 1).startswith("a.py:2:1: AMP901 [note] Do this.\n\n")
+
+
+def test_a_notebook_names_the_cell_and_counts_lines_in_it():
+    root = Tree.from_texts({}).root
+    finding = Finding(root / "a.ipynb", 30, 9, "AMP901", "note", "Do.", Cell(4, 2), "x = here", 5)
+    assert render_report("text", Result(findings=[finding]), Context(root)).splitlines()[:3] == [
+        "a.ipynb:30:9: cell 4: AMP901 [note] Do.",
+        "     2 | x = here",
+        "       |     ^",
+    ]
 
 
 def test_control_characters_are_escaped():
