@@ -19,7 +19,7 @@ from .unparsed import Unparsed, hidden_part
 
 _IMPORT = re.compile(r"from ?(\.*)([\w.]*) import ?(\([^)]*\)|[^\n;]*)|import ([\w., ]+)")
 _APEX = re.compile(rb"apex|amp\.(scale_loss|master_params)")
-_MAIN_GUARD = re.compile(r"(?m)^if __name__\s*==")
+_SIGN_OF_A_SCRIPT = re.compile(r"(?m)^(if __name__\s*==|\w+ *= *\w+\.parse_args\()")
 _WORD_BYTES = bytes(c if c < 128 and (chr(c).isalnum() or c == 95) else 32 for c in range(256))
 # A file of the same name elsewhere in the project never stands in for these.
 _LIBRARIES = frozenset({"torch", "torchvision", "numpy", "apex", "ampmigrate"}) | frozenset(
@@ -230,7 +230,7 @@ class Project:
         if self.is_script(module):
             return level
         while level:
-            if scripts := [path for path in level if _MAIN_GUARD.search(self.text(path))]:
+            if scripts := [path for path in level if _SIGN_OF_A_SCRIPT.search(self.text(path))]:
                 return sorted(scripts, key=lambda path: ("train" not in path.name, path))
             level = unique(i for path in level for i in self.importers(path) if i not in seen)
             seen.update(level)

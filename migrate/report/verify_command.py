@@ -23,9 +23,8 @@ def how_to_verify(setup: SetupResult, context: Context, places: Places) -> str:
     is_manual = setup.outcome == "manual"
     trainers = [script for script in setup.scripts if "train" in script.name]
     scripts = (trainers or list(setup.scripts))[:_MOST_SCRIPTS]
-    is_notebook = setup.cell is not None
-    if is_notebook:
-        scripts = [setup.path]
+    scripts = [setup.path] if setup.cell else scripts
+    is_notebook = any(script.suffix == ".ipynb" for script in scripts)
     base = None
     if (context.written or is_manual) and not is_notebook:
         base = commit_holding(setup.path)
@@ -34,9 +33,9 @@ def how_to_verify(setup: SetupResult, context: Context, places: Places) -> str:
     if is_manual:
         sentences.append("Once it is migrated by hand:" if base else "Commit the original first.")
     elif context.written and not base:
-        sentences.append("Run this on a copy from before the rewrite, which it will preview.")
+        sentences.append("Run this on a copy from before the rewrite: it previews the same change.")
     if is_notebook:
-        sentences.append("`verify` runs scripts, so the notebook is exported first.")
+        sentences.append("`verify` runs scripts: export the notebook, and remove any magics.")
     texts = [
         places.comparisons[path].change.text for path in setup.files if path in places.comparisons
     ]
@@ -52,8 +51,11 @@ def how_to_verify(setup: SetupResult, context: Context, places: Places) -> str:
     commands = []
     for script in scripts or [root / "YOUR_SCRIPT.py"]:
         if script.suffix == ".ipynb":
-            commands.append(f"jupyter nbconvert --to script {_argument(script, root)}")
-            script = script.with_suffix(".py")
+            # Under a name of its own, since a script of the same name may exist.
+            exported = script.with_name(f"{script.stem}_exported.py")
+            output = _quoted(f"--output={exported.stem}")
+            commands.append(f"jupyter nbconvert --to script {output} {_argument(script, root)}")
+            script = exported
         commands.append(" ".join(["ampmigrate", "verify", *flags, _argument(script, root)]))
     return "\n\n".join(filter(None, [" ".join(sentences), fenced(commands, "sh")])) + "\n"
 
@@ -69,9 +71,12 @@ def _flags(options: Options, base: str | None) -> list[str]:
 
 def _argument(path: Path, root: Path) -> str:
     name = display_path(path, root)
-    name = "./" + name if name.startswith("-") else name
-    if name.isprintable() and "##[" not in name:
+    return _quoted("./" + name if name.startswith("-") else name)
+
+
+def _quoted(name: str) -> str:
+    if name.isprintable():
         return shlex.quote(name)
-    # Bash's $'...' keeps the command on one line, with nothing for a terminal or a log to obey.
+    # Bash's $'...' keeps the command on one line, with nothing for a terminal to obey.
     spelled = (chr(b) if b < 128 and chr(b).isalnum() else f"\\x{b:02x}" for b in os.fsencode(name))
     return f"$'{''.join(spelled)}'"

@@ -111,7 +111,10 @@ def test_a_notebook_is_described_by_cell(repository):
     page = Page.of(report("markdown", write_files(repository, {"a.ipynb": notebook()})))
     assert "a.ipynb cell 2 runs on" in page.text
     assert "scaler.step(optimizer) in a.ipynb cell 3" in page.text
-    assert page.commands == ["jupyter nbconvert --to script a.ipynb", "ampmigrate verify a.py"]
+    assert page.commands == [
+        "jupyter nbconvert --to script --output=a_exported a.ipynb",
+        "ampmigrate verify a_exported.py",
+    ]
 
 
 def test_a_preview_is_verified_with_the_flags_of_the_rewrite(repository):
@@ -128,6 +131,15 @@ def test_a_write_is_verified_against_the_commit_before_it(repository, monkeypatc
     assert git(repository, "show", f"{given['base']}:{given['script']}").decode() == TRAIN
     names = ("device", "dtype", "strategy", "extensions")
     assert [given[name] for name in names] == [None, "bfloat16", None, True]
+
+
+def test_a_script_needs_no_main_guard_to_be_named(repository):
+    library = SPREAD["main.py"].split("\n\nif __name__")[0]
+    script = (
+        "import argparse, main\np = argparse.ArgumentParser()\nargs = p.parse_args()\nmain.main()\n"
+    )
+    write_files(repository, {**SPREAD, "main.py": library, "go.py": script})
+    assert verify_arguments(report("markdown", "--check", "."))["script"] == "go.py"
 
 
 def test_without_a_commit_there_is_no_base_to_name(repository):
