@@ -12,7 +12,7 @@ from ampmigrate.analysis.plain_text import plain_text
         ("\f  from  . import (\n a,\n b)", "from . import(a, b)"),
         ("from . . x import y", "from ..x import y"),
         ("x = 1.\nimport y", "x = 1.\nimport y"),
-        ("x = ...\nimport y", "x = ...\nimport y"),
+        ("f(x, y)\nimport z", "f(x, y)\nimport z"),
         ('"""import x"""\nf("#", \'"\')', 'f("#", \'"\')'),
     ],
 )
