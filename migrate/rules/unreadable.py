@@ -25,14 +25,13 @@ def missing_part(setup: Setup) -> MissingPart | None:
     project = setup.flow.project
     suspects = project.files_with("step") + project.files_with("amp") + project.unseen
     for path in dict.fromkeys(suspects):
-        if path in project.unseen or path in project.unparsed:
-            if _may_belong(setup, path):
-                message = f"a part of it may be in {project.relative(path)}, which cannot be parsed"
-                return MissingPart(message, _may_use_apex(project, path))
-        elif is_notebook(path) and b"%%" in project.tree.raw(path):
-            module = project.module(path)
-            if module and (part := _written_part(setup, module)):
-                return part
+        if (path in project.unseen or path in project.unparsed) and _may_belong(setup, path):
+            message = f"a part of it may be in {project.relative(path)}, which cannot be parsed"
+            return MissingPart(message, _may_use_apex(project, path))
+    for path in filter(is_notebook, project.files_with("import")):
+        module = project.module(path) if b"%%" in project.tree.raw(path) else None
+        if module and (part := _part_in_cell(setup, module)):
+            return part
     return None
 
 
@@ -111,23 +110,24 @@ def _may_belong(setup: Setup, path: Path) -> bool:
     )
 
 
-def _written_part(setup: Setup, notebook: Module) -> MissingPart | None:
-    """A `%%writefile` cell that trains, and that replaces or joins one of the setup's files."""
+def _part_in_cell(setup: Setup, notebook: Module) -> MissingPart | None:
+    """A cell that runs elsewhere, and that calls into the setup or writes one of its files."""
     project = setup.flow.project
     for hidden in notebook.source.hidden if isinstance(notebook.source, Notebook) else ():
-        file = PurePosixPath(hidden.writes)
-        if file.suffix != ".py" or not trains(hidden.text):
-            continue
-        # With its own `initialize` it is a whole setup, and stays one whatever it overwrites.
-        is_part = "initialize(" not in hidden.text
-        is_used = any(_imports(m.source.text, _word(file.stem)) for m in _modules(setup))
-        is_user = any(_imports(hidden.text, _word(m.path.stem)) for m in setup.modules)
-        if (is_part and (is_used or is_user)) or (is_used and uses_apex(hidden.text)):
-            where = (
-                f"{project.relative(notebook.path)}, {project.describe_line(notebook, hidden.line)}"
-            )
-            message = f"a part of it may be in the {file.name} that {where} writes"
-            return MissingPart(message, uses_apex(hidden.text))
+        file, text = PurePosixPath(hidden.writes), hidden.text
+        is_used = file.suffix == ".py" and any(
+            _imports(module.source.text, _word(file.stem)) for module in _modules(setup)
+        )
+        is_user = not hidden.in_process and any(
+            _imports(text, _word(module.path.stem))
+            for module in setup.modules
+            if module is not notebook
+        )
+        if is_user or (is_used and (trains(text) or uses_apex(text))):
+            cell = project.describe_line(notebook, hidden.line)
+            where = f"{project.relative(notebook.path)}, {cell}"
+            message = f"a part of it may be in {where}, which {hidden.reason}"
+            return MissingPart(message, uses_apex(text))
     return None
 
 

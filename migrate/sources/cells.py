@@ -48,6 +48,10 @@ class CodeCell:
     """IPython ignores indentation that all lines share."""
 
     @property
+    def text(self) -> str:
+        return "".join(self.lines)
+
+    @property
     def is_python(self) -> bool:
         return any(row.text and row.text.strip() for row in self.rows)
 
@@ -112,9 +116,23 @@ def read_cell(text: str, language: str) -> CodeCell:
     try:
         parse("".join(row.text or "\n" for row in cell.rows))
     except SyntaxError as error:
-        line = cell.rows[min(error.lineno or 1, len(cell.rows)) - 1].line
-        return cell.hide(Hidden(line, text, f"cannot be parsed ({error.msg})", True))
+        number = cell.rows[min(error.lineno or 1, len(cell.rows)) - 1].line
+        return cell.hide(Hidden(number, text, f"cannot be parsed ({error.msg})", True))
     return cell
+
+
+def read_written_file(cell: CodeCell) -> CodeCell | None:
+    """The body of a `%%writefile` cell as plain Python, if it is a whole file that parses."""
+    header = cell.hidden[0].line
+    body = cell.lines[header:]
+    if {"-a", "--append"} & set(cell.lines[header - 1].split()):
+        return None
+    try:
+        parse("".join(body))
+    except SyntaxError:
+        return None
+    rows = [Row(line if n > header else None, n) for n, line in enumerate(cell.lines, 1)]
+    return CodeCell(cell.lines, rows, header=header)
 
 
 def _read_body(cell: CodeCell) -> None:

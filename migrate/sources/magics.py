@@ -31,6 +31,7 @@ _RUN = re.compile(
     re.M,
 )
 _INTERPOLATED = re.compile(r"[{$]([A-Za-z_]\w*)")
+_CALLED = re.compile(r"(?<![\w.])(\w+)\(")
 _TOKEN = re.compile(rf"{STRING_OR_COMMENT.pattern}|\\?(?:\r\n|\r|\n)|[()\[\]{{}}]", re.DOTALL)
 _CONTINUATION = re.compile(r"\\(?:\r\n|\r|\n)")
 
@@ -114,7 +115,9 @@ def _magic(written: str) -> Magic:
     if (run := _RUN.match(joined)) and (statement := _as_import(run) or ""):
         return Magic(written, statement)
     # `!echo {flag}` reads a variable, which therefore has to stay.
-    names = [n for n in _INTERPOLATED.findall(command) if not keyword.iskeyword(n)]
+    # A function that `%lprun` calls has a caller that we cannot edit.
+    found = _INTERPOLATED.findall(command) + _CALLED.findall(command) * command.startswith("%")
+    names = [name for name in found if name.isidentifier() and not keyword.iskeyword(name)]
     function = "get_ipython().getoutput" if target else "print"
     return Magic(written, f"{target}{function}({', '.join(names)})", target)
 

@@ -19,6 +19,7 @@ from .decoding import Place, SourceFile, UnreadableSource
 from .lexing import LINE, line_at, line_end
 from .limits import MAX_CODE_BYTES, over
 from .notebook_json import CellSource, InvalidNotebook, read_notebook
+from .written_scripts import with_script_as_the_code
 
 
 class CrossesCells(ValueError):
@@ -131,8 +132,8 @@ def decode_notebook(file: SourceFile) -> Notebook:
     lines: list[str] = []
     origins: list[_Origin] = []
     boundaries = count()
-    for source in sources:
-        cell = read_cell(source.text, language)
+    cells = with_script_as_the_code([read_cell(source.text, language) for source in sources])
+    for source, cell in zip(sources, cells, strict=True):
         is_python = cell.is_python
         if is_python:
             lines.append(_boundary(tag, next(boundaries)))

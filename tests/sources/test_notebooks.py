@@ -2,6 +2,7 @@ import ast
 import json
 import re
 from itertools import pairwise
+from textwrap import indent
 
 import nbformat
 import pytest
@@ -163,10 +164,7 @@ def test_body_of_a_timed_cell_is_rewritten(header):
 
 
 def test_cell_that_is_indented_as_a_whole_stays_so():
-    def indented(text):
-        return re.sub(r"(?m)^", "  ", text)
-
-    assert migrated(*SETUP[:3], indented(LOOP))[3] == indented(NEW_LOOP)
+    assert migrated(*SETUP[:3], indent(LOOP, "  "))[3] == indent(NEW_LOOP, "  ")
 
 
 def test_timed_statements_are_rewritten_and_stay_timed():
@@ -285,6 +283,32 @@ def test_written_file_with_a_whole_setup_is_reported_and_holds_nothing_back():
     result, files = migrate({"a.ipynb": notebook(written, "!python train.py", *SETUP)})
     assert cell_texts(files["a.ipynb"]) == [written, "!python train.py", *MIGRATED]
     assert places(result, "AMP306") == [("manual", 1, 1)]
+
+
+def test_script_that_the_notebook_only_writes_and_launches_is_rewritten():
+    def launcher(cells):
+        script = "\n".join(["%%writefile train.py", *cells])
+        return ["import torch\n!pip install timm", script, "!python train.py", "model(x)"]
+
+    assert migrated(*launcher(SETUP)) == launcher(MIGRATED)
+
+
+@pytest.mark.parametrize("other", ["from train import model", "%%writefile -a train.py\nstep()"])
+def test_written_script_that_other_cells_reach_into_is_reported(other):
+    result, _ = migrate({"a.ipynb": notebook("\n".join(["%%writefile train.py", *SETUP]), other)})
+    assert (result.changes, places(result, "AMP306")) == ([], [("manual", 1, 1)])
+
+
+@pytest.mark.parametrize("caller", ["%lprun -f f fit(model, optimizer)", "%%writefile b.py\n{}"])
+def test_function_keeps_its_signature_for_a_caller_that_cannot_be_edited(caller):
+    call = "from library import fit\nfit(model, optimizer)"
+    library = "\n".join(
+        [IMPORTS, "def fit(model, optimizer):", indent(LOOP, "    "), MODEL, INITIALIZE]
+    )
+    cells = notebook("from library import fit", caller.format(call))
+    _, files = migrate({"a.ipynb": cells, "library.py": f"{library}\nfit(model, optimizer)\n"})
+    assert "from apex" not in files["library.py"]
+    assert "def fit(model, optimizer):" in files["library.py"]
 
 
 def test_notebook_for_another_kernel_is_never_changed():
