@@ -1,26 +1,16 @@
 """Presents a result as a report in one of several formats, or as a patch."""
 
-from collections.abc import Callable
+from importlib import import_module
 
 from ..results import Result
 from .context import Context
 from .diff import patch_base, render_diff, style_diff
-from .github import render_github
-from .json import render_json
-from .markdown import render_markdown
-from .sarif import render_sarif
-from .text import render_text
 
 __all__ = ["Context", "patch_base", "render_diff", "render_report", "style_diff"]
 
-_RENDERERS: dict[str, Callable[[Result, Context], str]] = {
-    "text": render_text,
-    "json": render_json,
-    "markdown": render_markdown,
-    "github": render_github,
-    "sarif": render_sarif,
-}
-
 
 def render_report(report_format: str, result: Result, context: Context) -> str:
-    return _RENDERERS[report_format](result, context)
+    """Each format is `render_FORMAT` in the module of its name, which is imported on demand."""
+    module = import_module(f".{report_format}", __name__)
+    report: str = getattr(module, f"render_{report_format}")(result, context)
+    return report

@@ -6,6 +6,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -30,8 +31,6 @@ _ROOT = "%SRCROOT%"
 
 
 def render_sarif(result: Result, context: Context) -> str:
-    from importlib.metadata import version  # Slow to import, and no other format needs it.
-
     root = repository_root(result, context.cwd)
     fixes = {fix.finding: fix for fix in find_fixes(result)}
     findings = sorted({*result.findings, *fixes})
