@@ -13,10 +13,11 @@ def add_imports(edits: Edits) -> None:
         lines = list(file.imports)
         above = _statements_above_new_code(edits, module)
         leading = _leading_imports(above)
-        if not all(_sees_torch(scope, above) for scope in file.torch_users):
-            _add_torch(edits, module, above)
         imports = _merged(sorted(line for line in lines if line.startswith(("import ", "from "))))
         constants = [line for line in lines if not line.startswith(("import ", "from "))]
+        # Constants follow the leading imports, so a later `import torch` is of no use to them.
+        if not all(_sees_torch(s, leading if constants else above) for s in file.torch_users):
+            _add_torch(edits, module, above)
         vacated = list(filter(edits.is_edited, leading))
         if imports and vacated:
             edits.before(vacated[0], *imports)

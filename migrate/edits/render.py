@@ -100,13 +100,8 @@ class _Renderer:
         text = ""
         for part in parts:
             piece = self._part(part)
-            is_expression = isinstance(part.node if isinstance(part, Moved) else part, ast.expr)
-            # It may have been the brackets around its old place that let it span lines.
-            if (
-                is_expression
-                and starting_lines(LINE.findall(piece))[1:]
-                and not open_brackets(text)
-            ):
+            node = part.node if isinstance(part, Moved) else part
+            if _needs_brackets(node, piece) and not open_brackets(text):
                 piece = f"({piece})"
             text += piece
         return text
@@ -374,6 +369,12 @@ class _Renderer:
         return self._new(["else:"], indent) + reindent(
             lines, indent, indent + self.layout.indent_unit
         )
+
+
+def _needs_brackets(node: Part, text: str) -> bool:
+    """Whether an expression relied on the brackets around its old place."""
+    spans_lines = isinstance(node, ast.expr) and len(starting_lines(LINE.findall(text))) > 1
+    return spans_lines or isinstance(node, ast.NamedExpr)
 
 
 def _attached(trivia: list[str]) -> list[str]:

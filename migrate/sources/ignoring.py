@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
@@ -101,4 +102,6 @@ def _compile(patterns: list[str]) -> GitIgnoreSpec:
         return True
 
     lines = [re.sub(r"/\*\*$", "/**/*", pattern.rstrip("/")) + _END for pattern in patterns]
-    return GitIgnoreSpec.from_lines(list(filter(is_valid, lines)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # `re` remarks on "[[" and "||" in a set.
+        return GitIgnoreSpec.from_lines(list(filter(is_valid, lines)))

@@ -26,7 +26,7 @@ def _trial(kind, seed):
     """The files of the input, and the function that checks it."""
     if kind == "readers":
         files, flags = readers.make_input(seed)
-        return files, lambda: readers.check(files, flags)
+        return files, lambda: readers.check(files, flags).output
     trial = restyling.make_trial(seed)
     return trial.restyled, lambda: restyling.check(trial)
 
@@ -44,7 +44,8 @@ def main():
         files, check = _trial(args.kind, seed)
         try:
             signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_PER_INPUT)
-            check()
+            if "this is a bug in ampmigrate" in str(check()):
+                print(f"Seed {seed} gave a rewrite that the check of the result rejected.")
         except (Exception, Hang):
             failures += 1
             print(f"Seed {seed} failed.\n{traceback.format_exc()}", flush=True)

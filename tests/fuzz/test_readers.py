@@ -9,8 +9,10 @@ from tests.fuzz.inputs import GENERATORS, programs
 
 @pytest.mark.parametrize("generator", GENERATORS, ids=lambda generator: generator.__name__)
 def test_damaged_input_causes_no_internal_error(generator):
-    statuses = {readers.check(*readers.make_input(seed, generator)) for seed in range(15)}
-    assert statuses - {2}, "every input was refused, so the reader was hardly tried"
+    runs = [readers.check(*readers.make_input(seed, generator)) for seed in range(15)]
+    assert {run.exit_code for run in runs} - {2}, (
+        "every input was refused, so the reader was hardly tried"
+    )
 
 
 def test_fuzzer_notices_an_internal_error(monkeypatch):
