@@ -2,14 +2,16 @@
 
 import ast
 import enum
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from . import values as v
 from .apex_names import MASTER_PARAMS, SCALE_LOSS
-from .bindings import assigned_value, reaching, uses_of
+from .bindings import assigned_value, fillings, reaching, uses_of
 from .guards import scales_by_itself
+from .indirect import applied_by, called_names, managers_of, properties_behind
 from .modules import Scope, scope_of
 from .optimizers import Optimizer
 from .passes import Passes
@@ -24,7 +26,6 @@ from .syntax import (
     last_name,
     parent,
     receiver,
-    root_name,
     statement_of,
     unparse,
     walk_local,
@@ -82,6 +83,7 @@ class Events:
         self._events: dict[ast.AST, list[Event]] = {}
         self._own: dict[Scope, list[Event]] = {}
         self._acts: dict[Scope, set[Act]] = {}
+        self._asking: set[Scope] = set()
         self._initializes = {i.call: i for i in setup.initializes}
         spellings = [e for call in self.scale_losses for e in scaled_optimizers(call)]
         matches = [setup.matching(e) for e in (*spellings, *(m.value for m in setup.step_mentions))]
@@ -136,7 +138,24 @@ class Events:
                 found += self._events[node]
             elif isinstance(node, ast.Attribute) and node.attr in ("grad", "_grad"):
                 found += self._of_gradient(node)
+            elif isinstance(node, ast.Attribute):
+                if self._read_gradients(properties_behind(self.flow, node)):
+                    found.append(Event(Act.READ, node, self.everything))
+            elif isinstance(node, ast.Yield) and self._pauses_training(node):
+                found.append(Event(Act.MAYBE_READ, node, self.everything))
         return found
+
+    def _read_gradients(self, functions: list[Scope]) -> bool:
+        fresh = [function for function in functions if function not in self._asking]
+        self._asking.update(fresh)
+        reads = any(Act.READ in self.acts_of(function) for function in fresh)
+        self._asking.difference_update(fresh)
+        return reads
+
+    def _pauses_training(self, pause: ast.Yield) -> bool:
+        """Whoever iterates over a training loop runs at its `yield`."""
+        trains = any(scope_of(call) is scope_of(pause) for call in self.scale_losses)
+        return trains and not self.in_block(pause)
 
     def acts_of(self, function: Scope) -> set[Act]:
         """Everything that a function and its callees may do."""
@@ -184,15 +203,35 @@ class Events:
             yield self._zeroing(call, owner)
         elif name == "step" and owner is not None and self._is_foreign_optimizer(owner):
             yield Event(Act.FOREIGN_STEP, call)
-        elif (
-            _TOUCHES_GRADIENTS.search(name)
-            and not self.passes.is_backward(call)
-            and not _NOT_A_READER.search(name)
-        ):
+        elif self._is_named_as_reader(call):
             if self._takes_parameters(call):
                 yield Event(Act.READ, call, self._concerned(call))
-        elif self._is_opaque_callback(call) or _HOOK.search(name):
+        elif self._reads_indirectly(call):
+            yield Event(Act.READ, call, self._concerned(call))
+        elif self._is_opaque_callback(call) or _HOOK.search(name) or self._is_unknown(call):
             yield Event(Act.MAYBE_READ, call, self._concerned(call))
+
+    def _is_named_as_reader(self, call: ast.Call) -> bool:
+        return not self.passes.is_backward(call) and any(
+            _TOUCHES_GRADIENTS.search(name) and not _NOT_A_READER.search(name)
+            for name in called_names(self.flow, call)
+        )
+
+    def _reads_indirectly(self, call: ast.Call) -> bool:
+        if last_name(call.func) == "getattr" and call.args[1:]:
+            return constant(call.args[1]) == "grad" and not self.is_input(call.args[0])
+        # A module that is called for its effect alone is no network.
+        sites = self.flow.calls.resolved(call) if isinstance(parent(call), ast.Expr) else ()
+        modules = [site.callee for site in sites if site.callee.name == "forward"]
+        return self._read_gradients(modules + applied_by(self.flow, call))
+
+    def _is_unknown(self, call: ast.Call) -> bool:
+        """A variable, called for its effect, that may hold any function at all."""
+        if isinstance(call.func, ast.Attribute) or not isinstance(parent(call), ast.Expr):
+            return False
+        values = self.flow.values(call.func)
+        is_opaque = all(isinstance(x, v.Unknown | v.Member | v.Constant) for x in values)
+        return bool(values) and is_opaque and self.passes.kind(call) is None
 
     def _zeroing(self, call: ast.Call, owner: ast.expr) -> Event:
         owned = self._owned_by(owner)
@@ -219,7 +258,8 @@ class Events:
         owner = receiver(call)
         if owner is not None and not self.flow.externals(call.func):
             return True
-        return bool(arguments(call)) and self.passes.kind(call) is None
+        is_bound = any(isinstance(x, v.Partial) for x in self.flow.values(call.func))
+        return is_bound or (bool(arguments(call)) and self.passes.kind(call) is None)
 
     def _is_opaque_callback(self, call: ast.Call) -> bool:
         """Code that we cannot see is handed the model or the optimizer."""
@@ -352,19 +392,34 @@ class Events:
         )
 
     def _is_optimized(self, tensor: ast.Name) -> bool:
+        """Whether an optimizer was given it, perhaps in a list of groups built beforehand."""
         calls = [
             c for o in self.setup.own_optimizers for c in self.setup.optimizers.constructions(o)
         ]
-        return any(
-            getattr(root_name(n), "id", "") == tensor.id for c in calls for n in find(ast.Name, c)
-        )
+        names = find(ast.Name, *calls)
+        for name in names:
+            made = [assigned_value(binding) for binding in reaching(name)]
+            lists = [x for x in made if isinstance(x, ast.List | ast.Dict | ast.Tuple | ast.BinOp)]
+            held = find(ast.Name, *lists, *(fillings(name) if lists else ()))
+            names += [other for other in held if other not in names]
+        return any(name.id == tensor.id for name in names)
 
     def in_block(self, node: ast.AST) -> bool:
+        """In a `scale_loss` block, or in that of a context manager that yields from one."""
         return any(
-            isinstance(above, ast.With)
-            and any(item.context_expr in self.scale_losses for item in above.items)
+            item.context_expr in self.scale_losses or self.lends_scaled_loss(item)
             for above in ancestors(node)
+            if isinstance(above, ast.With)
+            for item in above.items
         )
+
+    def lends_scaled_loss(self, item: ast.withitem) -> bool:
+        return bool(self.lenders) and not self.lenders.isdisjoint(managers_of(self.flow, item))
+
+    @functools.cached_property
+    def lenders(self) -> set[Scope]:
+        """The functions that `yield` inside a `scale_loss` block."""
+        return {scope_of(call) for call in self.scale_losses if find(ast.Yield, statement_of(call))}
 
 
 def _ignores_scale(above: ast.AST | None, method: str) -> bool:

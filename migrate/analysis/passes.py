@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from . import values as v
 from .flow import Values, is_self
+from .indirect import wrappers_of
 from .modules import Scope, scope_of
 from .setups import Setup
 from .syntax import (
@@ -33,6 +34,9 @@ _FACTORY_NAME = re.compile(
 _LOSS_NAME = re.compile(r"loss|crit", re.I)
 _DATA = re.compile(r"loader|iter|batch|data|tqdm|bar\b|progress|\bdl\b|_dl\b|examples|_set\b", re.I)
 _MODULE_BASES = ("Module", "Model", "Sequential", "ModuleList", "DataParallel", "Net")
+_RUNNERS = frozenset(
+    {"map", "checkpoint", "checkpoint_sequential", "data_parallel", "functional_call"}
+)
 _WRITES = frozenset({"copy_", "add_", "mul_", "lerp_", "clamp_", "sub_", "div_", "addcdiv_"})
 
 
@@ -96,22 +100,27 @@ class Passes:
     def _classify(self, call: ast.Call) -> Kind | None:
         callee = _called_object(call)
         name, values = last_name(callee), self.flow.values(callee)
+        if kind := self._handed_network(call):
+            return kind
         if name in MODULE_METHODS or all(isinstance(a, ast.Constant) for a in arguments(call)):
             return None
         if any(isinstance(x, v.Class | v.Super) for x in values):
             return None
         if any(isinstance(x, v.Callable | v.Partial) for x in values):
             return None
-        if self.is_model(callee) or self._wraps_model(values):
+        if self.holds_model(callee):
             return Kind.MODEL
         if any(isinstance(x, v.External) for x in values):
             return None
         built = self._built_as(values)
+        is_used = not isinstance(parent(call), ast.Expr)
+        if isinstance(callee, ast.Name) and is_used and self._is_layer_of_model(values):
+            return Kind.MODEL
         if built is Kind.NETWORK or (built is None and not _LOSS_NAME.search(name)):
             owner = callee.value if isinstance(callee, ast.Attribute | ast.Subscript) else None
             if owner is not None and built and self.is_part_of_model(owner):
                 return Kind.MODEL
-            used = not isinstance(parent(call), ast.Expr) and not _FACTORY_NAME.match(name)
+            used = is_used and not _FACTORY_NAME.match(name)
             if owner is not None and used and self.is_model(owner):
                 return Kind.MODEL
         if built or any(isinstance(x, v.Instance) for x in values) or _FACTORY_NAME.match(name):
@@ -124,6 +133,35 @@ class Passes:
             _NETWORK_NAME.search(name) and not is_method and not isinstance(parent(call), ast.Expr)
         )
         return Kind.NETWORK if callee is not call.func or named_so else None
+
+    def _handed_network(self, call: ast.Call) -> Kind | None:
+        """`checkpoint(model, x)`, or a `map(model, views)` that its statement uses up."""
+        name = last_name(call.func)
+        if name not in _RUNNERS or len(call.args) < 2 or not self.flow.externals(call.func):
+            return None
+        values = self.flow.values(call.args[0])
+        if any(isinstance(x, v.Callable | v.External) for x in values) or is_lazy_map(call):
+            return None
+        if self.is_model(call.args[0]) or (name != "map" and self.is_part_of_model(call.args[0])):
+            return Kind.MODEL
+        return Kind.NETWORK if self._built_as(values) is Kind.NETWORK else None
+
+    def _is_layer_of_model(self, values: Values) -> bool:
+        """`layer` in `for layer in model.blocks`."""
+        for value in values:
+            is_item = isinstance(value, v.Member) and value.key == v.ANY
+            while is_item and isinstance(value, v.Member):
+                value = value.base
+                if value in self._models:
+                    return True
+        return False
+
+    def is_module(self, expression: ast.expr) -> bool:
+        return self._built_as(self.flow.values(expression)) is not None
+
+    def holds_model(self, expression: ast.expr) -> bool:
+        """An initialized model, or a module that was built around one."""
+        return self.is_model(expression) or self._wraps_model(self.flow.values(expression))
 
     def _built_as(self, values: Values) -> Kind | None:
         names = [
@@ -183,6 +221,8 @@ class Passes:
     def _function_effects(self, function: Scope) -> Iterator[Effect]:
         for node in function.body or function.results:
             yield from self._effects(node)
+        if any(Effect.TRAINS in self.effects_of(w) for w in wrappers_of(self.flow, function)):
+            yield Effect.TRAINS
         if function.yields:  # the body runs later, outside any region around the call
             yield Effect.LOADS_DATA
 
@@ -268,13 +308,22 @@ class Passes:
     def is_model_call(self, call: ast.Call) -> bool:
         """`model(x)` itself, whose outputs Apex cast back to fp32 at O2 and O3."""
         callee = receiver(call, "forward") or call.func
-        whole = self.is_model(callee) or self._wraps_model(self.flow.values(callee))
-        return self.kind(call) is Kind.MODEL and whole
+        return self.kind(call) is Kind.MODEL and self.holds_model(callee)
 
 
 def _called_object(call: ast.Call) -> ast.expr:
     """`net` in `net(x)`, `net.forward(x)` and `net.__call__(x)`."""
     return receiver(call, "forward", "__call__") or call.func
+
+
+def is_lazy_map(call: ast.Call) -> bool:
+    """Its function runs later, wherever the items are asked for."""
+    above = parent(call)
+    is_unpacked = isinstance(above, ast.Starred) or (
+        isinstance(above, ast.Assign) and isinstance(above.targets[0], ast.Tuple | ast.List)
+    )
+    is_listed = isinstance(above, ast.Call) and last_name(above.func) in ("list", "tuple", "sum")
+    return last_name(call.func) == "map" and not (is_unpacked or is_listed)
 
 
 def is_data_loop(loop: ast.For | ast.AsyncFor | ast.While) -> bool:

@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from .bindings import as_read, assigned_value, fillings, reaching, source_of
+from .bindings import as_read, assigned_value, fillings, reaching, sole_value, source_of
 from .flow import is_self
 from .modules import scope_of
 from .passes import Kind
@@ -18,8 +18,14 @@ _COLLECTING = frozenset(
     {"list", "tuple", "zip", "enumerate", "sum", "dict", "reversed", "sorted", "map"}
 )
 _FLOATING_NAME = re.compile(
-    r"logit|score|prob|feat|emb|hidden|att(n|ention)|box|mel_|align|_gen$|heatmap", re.I
+    r"logit|score|prob|feat|emb|hidden|att(n|ention)|box|mel_|align|_gen$|heatmap"
+    r"|audio|dense|vector|represent|latent|detections",
+    re.I,
 )
+
+
+def has_floating_name(node: ast.AST) -> bool:
+    return bool(_FLOATING_NAME.search(last_name(node)))
 
 
 class Half(enum.Enum):
@@ -28,6 +34,7 @@ class Half(enum.Enum):
     OUTPUT = "what a network returned: a floating tensor, or a container of tensors"
     PART = "an item of such a container, which may well hold integers"
     FLOATING = "a floating tensor, or a container of those"
+    TOKENS = "what a network returned that generates token ids on some paths"
     OPAQUE = "what some method of a network returned, which may be no tensor at all"
 
 
@@ -75,6 +82,8 @@ class Precision:
         computed = isinstance(node, ast.Call) and last_name(node.func) in FLOATING
         for source in self._sources(node, index):
             for verdict in [source] if isinstance(source, Half) else self.verdicts(*source):
+                if verdict is Half.TOKENS and computed:
+                    verdict = Half.FLOATING
                 if verdict is Half.OUTPUT and _takes_apart(node):
                     verdict = Half.PART
                 floating = computed or (index is None and _FLOATING_NAME.search(name))
@@ -156,9 +165,11 @@ class Precision:
         name, kind = last_name(call.func), self.passes.kind(call)
         sites = [s for s in self.passes.flow.calls.callees(call) if self.passes.activity.enters(s)]
         if kind in (Kind.MODEL, Kind.NETWORK):
-            floating = self.tensors.is_floating(call, index)
+            floating = self.tensors.unless_none.is_floating(call, index)
             if floating:
                 yield Half.FLOATING
+            elif self.tensors.may_generate(call):
+                yield Half.TOKENS
             elif self.passes.is_unknown_method(call):
                 yield Half.OPAQUE
             else:
@@ -170,6 +181,8 @@ class Precision:
             asked = self if self.counts(call) else self._for_every_caller
             for result in (result for site in sites for result in site.callee.results):
                 yield from asked.verdicts(result, index)
+            for pause in (pause for site in sites for pause in site.callee.yields):
+                yield from asked.verdicts(pause.value) if pause.value else ()
         elif name in _COLLECTING and receiver(call) is None:
             yield from ((given, None) for given in arguments(call))
         elif any(n.startswith("einops.") for n in self.passes.flow.externals(call.func)):
@@ -206,7 +219,8 @@ def _is_alias(node: ast.AST) -> bool:
 def _takes_apart(node: ast.AST) -> bool:
     """Whether the node is an item of its source, were that a tuple, a dict or an object."""
     if isinstance(node, ast.Subscript):
-        return not isinstance(node.slice, ast.Tuple)
+        is_collected = isinstance(sole_value(node.value), ast.ListComp)
+        return not isinstance(node.slice, ast.Tuple) and not is_collected
     if isinstance(node, ast.Attribute):
         return (
             node.attr not in ("data", "T")

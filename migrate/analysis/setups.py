@@ -36,6 +36,7 @@ class Setup:
     initializes: list[Initialize]
     uses: list[Reference] = field(default_factory=list)
     activities: dict[Initialize, Activity] = field(default_factory=dict)
+    """What follows each `initialize` of the project, those of other setups included."""
 
     @property
     def anchor(self) -> ast.AST:
@@ -115,7 +116,7 @@ def find_setups(flow: Flow, references: list[Reference]) -> list[Setup]:
             optimizers,
             group,
             [use for use in uses if set(owners[use]) & set(group)],
-            {i: activities[i] for i in group},
+            activities,
         )
         for group in clusters(initializes, linked)
     ]

@@ -4,7 +4,8 @@ import ast
 import functools
 import re
 
-from .bindings import assigned_value, reaching, source_of, uses_of
+from .apex_names import INITIALIZE
+from .bindings import assigned_value, reaching, sole_value, source_of, uses_of
 from .modules import Scope
 from .passes import Kind, Passes
 from .syntax import (
@@ -27,6 +28,7 @@ _INTEGER_NAME = re.compile(
     r"|correct|classes|targets?|gts?|n|num|hyps?)($|_)",
     re.I,
 )
+_DECODES = re.compile(r"^generate$|(beam|greedy)_?(search|decode)|viterbi|^argmax$")
 _CONTAINER_METHODS = frozenset({"values", "items", "get", "pop", "split", "chunk", "unbind"})
 _MAX_DEPTH = 12
 
@@ -39,16 +41,22 @@ def has_integer_name(node: ast.AST) -> bool:
 
 
 class Tensors:
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: Passes, minds_none: bool = True) -> None:
         self.passes = passes
+        self.minds_none = minds_none
         self.flow = passes.flow
         # Without these, functions that dispatch to one another take exponential time.
         self.is_floating = functools.cache(self._is_floating)
         self.is_used_as_floating = functools.cache(self._is_used_as_floating)
 
+    @functools.cached_property
+    def unless_none(self) -> "Tensors":
+        """For a value whose use shows that it is not None."""
+        return Tensors(self.passes, minds_none=False)
+
     def _is_floating(self, node: ast.expr, index: int | None = None, depth: int = 0) -> bool | None:
         """Judged by how it was made; None if that does not show. `index` picks from a tuple."""
-        if depth > _MAX_DEPTH:
+        if depth > _MAX_DEPTH or (constant(node) is None and not self.minds_none):
             return None
         if isinstance(node, ast.Tuple | ast.List) and index is not None:
             return (
@@ -72,6 +80,16 @@ class Tensors:
             return self.is_floating(node.value, key, depth + 1) if isinstance(key, int) else None
         return self._called(node, index, depth + 1) if isinstance(node, ast.Call) else None
 
+    def may_generate(self, call: ast.Call, depth: int = 0) -> bool:
+        """Whether it is a decoding method such as `generate`, or may return what one returned."""
+        sites = self.flow.calls.resolved(call)
+        if not sites:
+            return bool(_DECODES.search(last_name(call.func)))
+        results = (sole_value(result) for site in sites for result in site.callee.results)
+        return depth < 3 and any(
+            isinstance(made, ast.Call) and self.may_generate(made, depth + 1) for made in results
+        )
+
     def _bound(self, binding: ast.AST, index: int | None, depth: int) -> bool | None:
         if (value := assigned_value(binding)) is not None:
             return self.is_floating(value, index, depth)
@@ -91,7 +109,7 @@ class Tensors:
             return False if index == 1 else None
         if index is not None:
             return self.passes.is_backward(call) or None
-        makers = self.flow.makers(self.flow.values(call.func))
+        makers = [m for m in self.flow.makers(self.flow.values(call.func)) if m != INITIALIZE]
         if makers and all(_returns_one_tensor(maker) for maker in makers):
             return True
         if not self.passes.is_torch_op(call):

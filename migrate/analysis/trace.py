@@ -26,6 +26,7 @@ from .syntax import (
     header_expressions,
     is_pure,
     last_name,
+    local_ancestors,
     parameters,
     targets_in,
     unique,
@@ -77,6 +78,7 @@ class _Frame:
     returns: States = field(default_factory=set)
     breaks: States = field(default_factory=set)
     continues: States = field(default_factory=set)
+    raises: States = field(default_factory=set)
 
     @property
     def path(self) -> tuple[ast.AST, ...]:
@@ -191,6 +193,8 @@ class Tracer:
                 ast.Continue: frame.continues,
             }
             exits[type(statement)].update(states)
+        if isinstance(statement, ast.Raise):
+            frame.raises.update(states)
         if isinstance(statement, Jump | ast.Raise):
             return set()
         inner = blocks(statement)
@@ -219,10 +223,12 @@ class Tracer:
         return not any(event.act in (Act.BACKWARD, Act.BARE_BACKWARD) for event in inside)
 
     def _attempt(self, attempt: ast.Try, states: States, frame: _Frame) -> States:
-        finished = self._block(attempt.orelse, self._block(attempt.body, states, frame), frame)
+        inner = replace(frame, raises=set())
+        finished = self._block(attempt.orelse, self._block(attempt.body, states, inner), frame)
+        frame.raises.update(inner.raises)
         for handler in attempt.handlers:
             if attempt not in self.guards.availability.guards:
-                finished |= self._block(handler.body, states, frame)
+                finished |= self._block(handler.body, states | inner.raises, frame)
         return self._block(attempt.finalbody, finished, frame)
 
     def _assume(self, branch: ast.If, truth: bool, states: States) -> States:
@@ -342,8 +348,10 @@ class Tracer:
 
     def _matters(self, statement: ast.stmt) -> bool:
         if statement not in self._relevant:
+            may_be_caught = any(isinstance(a, ast.Try) for a in local_ancestors(statement))
             leaves = isinstance(statement, ast.Raise) or any(
-                isinstance(s, Jump) for s in find(ast.stmt, statement)
+                isinstance(s, Jump) or (may_be_caught and isinstance(s, ast.Raise))
+                for s in find(ast.stmt, statement)
             )
             self._relevant[statement] = leaves or bool(self._of(statement))
         return self._relevant[statement]

@@ -16,7 +16,7 @@ from ..analysis.syntax import (
     targets_in,
 )
 from ..edits import Part
-from .data_parallel import why_not_torch_ddp
+from .data_parallel import reentrant_checkpoint, why_not_torch_ddp
 from .fates import Fate
 from .plan import Plan
 
@@ -118,12 +118,23 @@ class Counterparts:
         if reason := why_not_torch_ddp(self.project, use, [fate.setup for fate in self.fates]):
             raise NotTheSame(reason)
         made.added.append(("broadcast_buffers=False",))
-        # Apex always allowed parameters that never get a gradient. In torch that permission rules
-        # out re-entrant checkpointing, so there it is only given where Apex's was asked for.
+        # Apex made its buckets from the first backward pass, so a parameter could go unused in
+        # all of them; with `delay_allreduce`, in any. In torch that permission rules out re-entrant
+        # checkpointing, so there it is only given where Apex's was asked for.
         delay = made.given.get("delay_allreduce", ast.Constant(False))
-        checkpoints = self.project.search("checkpoint", r"utils\.{}|utils import {}")
-        if not checkpoints or constant(delay) is not False:
+        checkpoint = reentrant_checkpoint(self.project)
+        allows_unused = checkpoint is None or constant(delay) is not False
+        if allows_unused:
             made.added.append(("find_unused_parameters=True",))
+        if checkpoint is not None and use.call:
+            place = self.project.describe(checkpoint, use.node)
+            message = (
+                f"torch's raises if the re-entrant checkpoint at {place} runs"
+                if allows_unused
+                else "torch's raises if a parameter gets no gradient; `find_unused_parameters=True`"
+                f" would allow that, but not the re-entrant checkpoint at {place}"
+            )
+            self.plan.note(codes.UNUSED_PARAMETERS, use.node, message)
         return made
 
     def _sync_batch_norm(self, use: Reference) -> Replacement:

@@ -4,6 +4,7 @@ Apex's reduces whatever gradients a backward pass produces. torch's prepares eac
 own `forward`, so it needs exactly that: one call of the wrapper for each backward pass.
 """
 
+import ast
 from collections import Counter
 
 from ..analysis.apex_names import SCALE_LOSS
@@ -13,9 +14,20 @@ from ..analysis.project import Project
 from ..analysis.references import Reference
 from ..analysis.setups import Setup
 from ..analysis.slices import slice_of
-from ..analysis.syntax import argument, exclusive, unparse
+from ..analysis.syntax import argument, call_of, constant, exclusive, unparse
 
 _APEX_ONLY = ("disable_allreduce", "enable_allreduce", "allreduce_params", "needs_refresh")
+
+
+def reentrant_checkpoint(project: Project) -> ast.Call | None:
+    """A call of torch's activation checkpointing that does not opt out of its re-entrant form."""
+    for module in project.search("checkpoint", r"utils\.{}|utils import {}"):
+        names = ["checkpoint", "checkpoint_sequential"]
+        names += [alias for name in names for alias in module.renamed.get(name, ())]
+        for call in (call_of(mention) for name in names for mention in module.mentions(name)):
+            if call and constant(argument(call, None, "use_reentrant")) is not False:
+                return call
+    return None
 
 
 def why_not_torch_ddp(project: Project, use: Reference, setups: list[Setup]) -> str | None:

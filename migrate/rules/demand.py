@@ -20,13 +20,14 @@ from ..analysis.syntax import (
     within,
 )
 from ..analysis.tensors import is_torch_loss, operand_of
-from ..analysis.torch_ops import FLOATING, LOWERED, NEED_FP32, SHAPING
+from ..analysis.torch_ops import FLOATING, LOWERED, MODULE_METHODS, NEED_FP32, SHAPING
 from .bce import is_bce
 from .context import Context
 from .plan import Obstacle
 from .schedule import Schedule
 
 _ABOUT_DATA = re.compile(r"(?i:loader|dataset|tqdm|cuda|device|collate|tokeniz|sampler)|^[A-Z]")
+_ABOUT_LOSS = re.compile(r"loss|penalty|regular|objective|elbo|likelihood|(^|_)(kl|reg)(_|$)")
 _PLAIN_METHODS = frozenset(
     {"format", "append", "size", "div", "div_", "mul", "mul_", "add", "type_as"}
 )
@@ -68,6 +69,7 @@ class Demand:
         found: list[ast.Call] = []
         known = {call: any(map(self.passes.is_pass, s.calls)) for call, s in self.slices.items()}
         for backward, sliced in self.slices.items():
+            found += filter(self._computes_from_state, sliced.calls)
             if known[backward]:
                 continue
             unknown = [call for call in sliced.calls if self._is_opaque(call)]
@@ -79,6 +81,23 @@ class Demand:
                 raise Obstacle(codes.FORWARD_NOT_FOUND, backward, message)
             found += unknown
         return found
+
+    def _computes_from_state(self, call: ast.Call) -> bool:
+        """`learner.calculate_loss()`, which works on what the module holds or has stored."""
+        owner, name = receiver(call), last_name(call.func)
+        if owner is None or name in MODULE_METHODS or self.passes.is_pass(call):
+            return False
+        if not all(isinstance(given, ast.Constant) for given in arguments(call)):
+            return False
+        if not self.passes.holds_model(owner) and not (
+            Effect.NETWORK in self.casts and self.passes.is_module(owner)
+        ):
+            return False
+        sites = self.context.flow.calls.resolved(call)
+        effects = {effect for site in sites for effect in self.passes.effects_of(site.callee)}
+        if sites:
+            return Effect.TRAINS not in effects and bool(effects & {Effect.MATMUL, *self.casts})
+        return bool(_ABOUT_LOSS.search(name))
 
     def _is_opaque(self, call: ast.Call) -> bool:
         name, flow = last_name(call.func), self.context.flow

@@ -275,6 +275,7 @@ class Creation:
             scaler in self._scalers(other)
             and other.scope is initialize.scope
             and dominates(other.statement, initialize.call)
+            and loops_around(other.call) == loops_around(initialize.call)
             and not any(
                 start(other.call) < start(use) < start(initialize.call)
                 for use in self.home.uses

@@ -22,9 +22,11 @@ from .context import Context
 from .custom_functions import restore_casts_in_backward
 from .demand import Demand, loss_slices
 from .half_finished import retire_apex_branches
+from .handed_out import widen_handed_out
 from .homes import Home, LocalHome, Need, ParameterHome, SelfHome
 from .initialize import Creation, check_initialize
 from .islands import keep_explicit_fp32
+from .managers import check_managers
 from .mixed_dtypes import fix_mixed_dtypes, model_files
 from .model_outputs import model_outputs, widen_loss_inputs, widen_outputs
 from .optimizer_home import OptimizerHome
@@ -39,7 +41,7 @@ from .steps import check_steps, rewrite_steps
 from .switches import Switches
 from .twins import merge_twins
 from .unseen_passes import note_unseen_passes
-from .widening import widen_at_uses, widen_results
+from .widening import widen_at_uses
 
 _CALLED = (SCALE_LOSS, MASTER_PARAMS, state.STATE_DICT, state.LOAD_STATE_DICT)
 
@@ -100,6 +102,7 @@ def _check(context: Context) -> None:
                     "the handle of the old `amp.init` API is used",
                 )
     _check_nothing_is_hidden(context)
+    check_managers(context)
     for call in context.events.scale_losses:
         check_scale_loss(context, call)
         if not context.events.everything:
@@ -226,8 +229,8 @@ def _forward_passes(context: Context, schedule: Schedule | None, home: Home | No
     demand = Demand(context, precision, slices, protects_fp32)
     coverage = Regions(context, Switches(context, home, demand.training), demand).place()
     widen_outputs(context, outputs)
-    widen_at_uses(context, precision, coverage, halves_weights)
-    widen_results(context, precision)
+    widened = widen_at_uses(context, precision, coverage, halves_weights)
+    widen_handed_out(context, precision.given(widened, precision.counts), coverage, halves_weights)
     if any("O1" not in i.usual_levels and i.levels & {"O2", "O3"} for i in initializes):
         widen_loss_inputs(context, precision, [call for s in slices.values() for call in s.calls])
     if (
@@ -241,7 +244,7 @@ def _forward_passes(context: Context, schedule: Schedule | None, home: Home | No
         run_bce_in_fp32(context, modules, coverage.is_outside)
         restore_casts_in_backward(context, modules)
         fix_mixed_dtypes(context)
-        note_unseen_passes(context)
+        note_unseen_passes(context, coverage, Effect.NETWORK in demand.casts)
     if coverage.regions and halves_weights:
         keep_explicit_fp32(context, model_files(context, "float"), coverage.is_outside)
 
@@ -281,7 +284,9 @@ def _network_modules(context: Context) -> list[Module]:
     """The files with hazards for autocast whose code may run inside a region."""
     project, raw = context.project, context.project.tree.raw
     suspects = [*project.files_with("BCELoss"), *project.files_with("binary_cross_entropy")]
-    suspects += [path for path in project.files_with("backward") if b"def backward(" in raw(path)]
+    suspects += [
+        path for path in project.files_with("backward") if "def backward(" in project.text(path)
+    ]
     reached = (
         project.import_closure(scope.module for scope in context.activity.scopes)
         if suspects

@@ -37,7 +37,7 @@ class _Placer:
     def __init__(self, order: Order) -> None:
         self.order = order
         self.events = order.events
-        self._successors: dict[tuple[Event, Slots], set[ast.AST]] = {}
+        self._successors: dict[tuple[Event, Slots, Act], set[ast.AST]] = {}
 
     def place(self, plan: Schedule, one_scaler: bool) -> Schedule:
         """Try the smallest diff first, and report its fault if nothing holds."""
@@ -116,20 +116,22 @@ class _Placer:
                         add(jump, False, update)
         return marks
 
-    def _leads_to(self, first: Event, second: Event, served: Slots) -> bool:
-        """Whether the second can follow the first with no backward pass in between."""
+    def _leads_to(
+        self, first: Event, second: Event, served: Slots, until: Act = Act.BACKWARD
+    ) -> bool:
+        """Whether the second can follow the first with no backward pass, or `until`, between."""
 
         def stop(event: Event) -> bool:
-            return event.act in (Act.BACKWARD, Act.INITIALIZE) and bool(event.slots & served)
+            return event.act in (Act.BACKWARD, Act.INITIALIZE, until) and bool(event.slots & served)
 
-        if (first, served) not in self._successors:
+        if (first, served, until) not in self._successors:
             nodes = [
                 n for n, event in self.order.trace.nodes(first.act) if event.node is first.node
             ]
-            self._successors[first, served] = {
+            self._successors[first, served, until] = {
                 e.node for e in self.order.trace.reachable(nodes, stop)
             }
-        return second.node in self._successors[first, served]
+        return second.node in self._successors[first, served, until]
 
     def _unscalings(
         self, readers: list[Event], hoist: bool, run: list[ast.stmt]
@@ -143,7 +145,7 @@ class _Placer:
                 continue
             for reader in own:
                 others = [o for o in readers if o.node is not reader.node and slots <= o.slots]
-                if not any(self._leads_to(other, reader, slots) for other in others):
+                if not any(self._leads_to(other, reader, slots, Act.STEP) for other in others):
                     named = self.events.optimizers_in(reader)
                     per_item = (
                         named

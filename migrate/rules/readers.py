@@ -61,6 +61,8 @@ def _allow_for_scale(context: Context, event: Event, home: Home, scaler: int) ->
         return f"{home.at(node, scaler, named[0] if named else None)}.get_scale()"
 
     if isinstance(node, ast.Attribute):
+        if node.attr not in ("grad", "_grad"):
+            raise _too_early(node, "property reads gradients")
         if not _is_only_read(context, node):
             raise _too_early(node, "changes gradients by hand")
         _divide(context, node, scale())

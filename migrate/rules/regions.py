@@ -1,7 +1,6 @@
 """Autocast regions: around forward passes and losses, never around training or data loading."""
 
 import ast
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,6 +26,7 @@ from ..analysis.syntax import (
     local_ancestors,
     parent,
     statement_of,
+    unparse,
     walk_local,
     within,
 )
@@ -228,7 +228,7 @@ class Regions:
             and self._can_wrap(statement)
             and not any(isinstance(s, ast.With) for s in find(ast.stmt, statement))
             and not any(last_name(call.func) in ("numpy", "cpu") for call in calls)
-            and (statement.end_lineno or 0) - statement.lineno < 12
+            and unparse(statement).count("\n") < 12
         )
 
     def _open_callees(self, headers: list[ast.AST]) -> None:
@@ -361,7 +361,7 @@ class Regions:
             else []
         )
         in_model = any(
-            re.search(r"half\(", module.source.text)
+            "half(" in self.context.project.text(module.path)
             for module in modules
             if module is not scope.module
         )

@@ -3,8 +3,10 @@
 import ast
 
 from .. import codes
-from ..analysis.bindings import uses_of
+from ..analysis.bindings import reaching, uses_of
 from ..analysis.events import Act, Event
+from ..analysis.modules import scope_of
+from ..analysis.passes import Effect
 from ..analysis.setups import scaled_optimizers
 from ..analysis.syntax import (
     argument,
@@ -37,6 +39,9 @@ def check_scale_loss(context: Context, call: ast.Call) -> None:
         raise Obstacle(
             codes.UNSUPPORTED_SCALE_LOSS, call, "GradScaler has no `delay_overflow_check`"
         )
+    if find(ast.Return, block) and not _runs_backward(context, block):
+        message = "the scaled loss leaves this block before its backward pass"
+        raise Obstacle(codes.UNSUPPORTED_SCALE_LOSS, call, message)
     for event in (event for statement in block.body for event in context.events.of(statement)):
         if event.act in (Act.STEP, Act.BACKWARD):
             what = (
@@ -47,6 +52,10 @@ def check_scale_loss(context: Context, call: ast.Call) -> None:
             raise Obstacle(
                 codes.UNSUPPORTED_SCALE_LOSS, event.node, f"this `scale_loss` block {what}"
             )
+
+
+def _runs_backward(context: Context, block: ast.With) -> bool:
+    return any(Effect.TRAINS in context.passes.effects(statement) for statement in block.body)
 
 
 def only_backward(call: ast.Call) -> ast.Name | None:
@@ -72,6 +81,7 @@ def rewrite_backwards(context: Context, schedule: Schedule, home: Home) -> None:
         if node in context.events.scale_losses:
             _rewrite_block(context, node, _scaler(context, schedule, home, events))
         else:
+            _check_not_scaled_yet(context, node)
             _scale_bare(context, node, _scaler(context, schedule, home, events))
     _report(context, schedule)
 
@@ -111,6 +121,17 @@ def _scaled(scaler: str, loss: ast.expr, backward: ast.AST) -> tuple[Part, ...]:
         atom = isinstance(loss, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
         return (f"{scaler}.scale(", *((loss,) if atom else ("(", loss, ")")), ".float())")
     return (f"{scaler}.scale(", loss, ")")
+
+
+def _check_not_scaled_yet(context: Context, backward: ast.Call) -> None:
+    """A bare backward pass may get its loss from a `scale_loss` in another function."""
+    events, loss = context.events, receiver(backward)
+    bindings = reaching(loss) if isinstance(loss, ast.Name) else []
+    is_lent = events.lenders and any(isinstance(parent(b), ast.withitem) for b in bindings)
+    callers = context.activity.callers(scope_of(backward)) if scope_of(backward).outer else []
+    if is_lent or any(events.in_block(site.call) for site in callers):
+        message = "the loss of this backward pass is scaled on some paths, and not on others"
+        raise Obstacle(codes.UNSUPPORTED_SCALE_LOSS, backward, message)
 
 
 def _scale_bare(context: Context, call: ast.Call, scaler: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from .. import codes
 from ..analysis import values as v
+from ..analysis.bindings import assigned_value
 from ..analysis.events import Act, Event, Slots
 from ..analysis.homogeneity import ONE, ZERO, degree_of_call
 from ..analysis.modules import scope_of
@@ -91,6 +92,7 @@ class _Sorter:
         self._sort_steps(plan)
         self._sort_readers(plan)
         self._check_zeroing()
+        self._check_preset_gradients()
         return plan
 
     def _classify_bare_backwards(self) -> None:
@@ -330,7 +332,14 @@ class _Sorter:
             for slot in step.slots:
                 later = self.order.after(step, slot, Act.BACKWARD)
                 in_a_loop = any(loops_around(site) for site in self.order.sites(step.node))
-                cleared = any(e.act in (Act.ZERO, Act.MAYBE_ZERO) for e in later)
+                zeroings = [e for e in later if e.act in (Act.ZERO, Act.MAYBE_ZERO)]
+                cleared = bool(zeroings)
+                if cleared and all(_is_rarer(e.node, step.node) for e in zeroings):
+                    message = (
+                        "the gradients are cleared less often than this step runs, so unscaled"
+                        " ones would be added to scaled ones"
+                    )
+                    raise Obstacle(codes.GRADIENT_ORDER, step.node, message)
                 if (
                     in_a_loop
                     and not cleared
@@ -347,3 +356,31 @@ class _Sorter:
                         " would be"
                         " added to scaled ones; call `zero_grad()`",
                     )
+
+    def _check_preset_gradients(self) -> None:
+        """Apex added a backward pass to what `.grad` held, both as true values."""
+        for event in self.order.of(Act.READ):
+            value = assigned_value(event.node)
+            is_target = isinstance(getattr(event.node, "ctx", None), ast.Store)
+            if not is_target or value is None or re.search(r"zero|\.grad\b", unparse(value)):
+                continue
+            for slot in event.slots - self.outcome.finds(event, Grads.SCALED):
+                later = self.order.after(event, slot, Act.ZERO, Act.MAYBE_ZERO, Act.STEP)
+                if any(other.act is Act.BACKWARD for other in later):
+                    message = (
+                        "a scaled backward pass would be added to this unscaled gradient; add"
+                        " it just before the step instead"
+                    )
+                    raise Obstacle(codes.GRADIENT_ORDER, event.node, message)
+
+
+def _is_rarer(zeroing: ast.AST, step: ast.AST) -> bool:
+    """`if i % k == 0: zero_grad()` beside a step that every round of the loop takes."""
+    loops = loops_around(step)
+    if not loops or loops[:1] != loops_around(zeroing)[:1] or find(ast.Continue, loops[0]):
+        return False
+    step_tests, tests = (
+        [branch.test for branch, _ in branches(node) if within(branch, loops[0])]
+        for node in (step, zeroing)
+    )
+    return not step_tests and bool(find(ast.Mod, *tests))

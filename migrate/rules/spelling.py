@@ -60,8 +60,11 @@ class Spelling:
                 t if is_bool else ast.Call(ast.Name("bool"), [t], []) for t, is_bool in terms
             ]
             distinct = list({unparse(term): term for term in checked}.values())
+            # One by one: `ast.unparse` brackets a comparison that is the third of a chain.
+            binds_less = [bool(distinct[1:]) and _is_looser_than_and(term) for term in distinct]
+            parts = (self.source(at, term) for term in distinct)
             texts.append(
-                self.source(at, ast.BoolOp(ast.And(), distinct) if distinct[1:] else distinct[0])
+                " and ".join(f"({p})" if b else p for p, b in zip(parts, binds_less, strict=True))
             )
         return " or ".join(unique(texts))
 
@@ -71,6 +74,11 @@ class Spelling:
         return f"for {group} in {optimizer}.param_groups for p in {group}" + self.quoted(
             at, '["params"]'
         )
+
+
+def _is_looser_than_and(term: ast.expr) -> bool:
+    is_or = isinstance(term, ast.BoolOp) and isinstance(term.op, ast.Or)
+    return is_or or isinstance(term, ast.IfExp | ast.NamedExpr | ast.Lambda)
 
 
 def _enabled(enabled: str | None) -> list[str]:

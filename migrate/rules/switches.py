@@ -14,6 +14,7 @@ from ..analysis.guards import is_about_precision, not_o0
 from ..analysis.initialize import Initialize
 from ..analysis.modules import Scope, body_scope, module_of, scope_of
 from ..analysis.project import is_set_by_main_block, needs_main_block
+from ..analysis.steadiness import is_steady
 from ..analysis.syntax import (
     Function,
     branches,
@@ -53,11 +54,6 @@ def _sounds_alike(spelled: str, path: ast.expr, values: tuple[v.Value, ...]) -> 
         or all(map(_SETTINGS.search, both))
         or all(is_about_precision(ast.Name(n)) for n in both)
     )
-
-
-def _picks_training(test: ast.expr) -> bool:
-    """A mode that holds for the whole run, unlike `self.training` or `self.optimizer is None`."""
-    return bool(re.search(r"(is|do)_?train|'train'", unparse(test), re.I))
 
 
 class Switches:
@@ -162,6 +158,7 @@ class Switches:
         guards, activity = self.context.guards, self.context.setup.activities[initialize]
         others = [i.call for i in self.context.setup.initializes if i is not initialize]
         terms: list[ast.expr] = []
+        of_callers: list[ast.expr] = []  # last, so that they are only read under mixed precision
         for scope, starts in reversed(activity.after.items()):
             own = scope is initialize.scope
             for start in (
@@ -174,13 +171,30 @@ class Switches:
                 )
                 alone = own and not either_way
                 decisive = alone and (bool(later) or not any(map(is_about_precision, found)))
-                terms += [
-                    t
-                    for t in found
-                    if "__name__" not in unparse(t)
-                    and (decisive or is_about_precision(t) or (alone and _picks_training(t)))
-                ]
-        return terms + guards.own_terms(initialize)
+                is_only_way = alone or (bool(later) and self._is_only_route(initialize, scope))
+                for term in (t for t in found if "__name__" not in unparse(t)):
+                    if decisive or is_about_precision(term):
+                        terms.append(term)
+                    elif is_only_way and self._still_tells(term, initialize, own, node):
+                        (terms if own else of_callers).append(term)
+        return terms + guards.own_terms(initialize) + of_callers
+
+    def _is_only_route(self, initialize: Initialize, caller: Scope) -> bool:
+        """One chain of calls leads to it, and the caller starts Apex in no other way."""
+        activities, callers = self.context.setup.activities, self.context.flow.calls.callers
+        return all(
+            len(callers(s)) < 2 for s in activities[initialize].after if s.outer
+        ) and not any(
+            caller in activity.after for i, activity in activities.items() if i is not initialize
+        )
+
+    def _still_tells(
+        self, guard: ast.expr, initialize: Initialize, is_own: bool, node: ast.AST
+    ) -> bool:
+        """`args.do_train` shows later whether `initialize` ran; `self.net is None` does not."""
+        return is_steady(guard, self.context.setup.activities[initialize]) and (
+            is_own or self._translate(guard, initialize.scope, node) is not None
+        )
 
     def _calls_towards(self, node: ast.AST, scope: Scope) -> list[ast.AST]:
         found = [node]

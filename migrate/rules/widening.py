@@ -4,9 +4,10 @@ import ast
 import enum
 
 from .. import codes
-from ..analysis.bindings import reaching, sole_value
+from ..analysis.bindings import reaching, uses_of
+from ..analysis.flow import is_self
 from ..analysis.modules import Scope, scope_of, text_of
-from ..analysis.precision import Half, Precision
+from ..analysis.precision import Half, Precision, has_floating_name
 from ..analysis.syntax import (
     argument,
     arguments,
@@ -20,9 +21,8 @@ from ..analysis.syntax import (
     receiver,
     root_name,
     unique,
-    walk_local,
 )
-from ..analysis.tensors import is_torch_loss, operand_of
+from ..analysis.tensors import has_integer_name, is_torch_loss, operand_of
 from ..analysis.torch_ops import LOWERED, NEED_FP32, WIDENED_ON_CUDA
 from .bce import is_bce
 from .context import Context
@@ -32,29 +32,6 @@ from .regions import Coverage
 FORGETS_DTYPE = frozenset(
     {"float", "double", "long", "int", "item", "tolist", "argmax", "size", "shape", "bool", "type"}
 )
-
-
-def widen_results(context: Context, precision: Precision) -> None:
-    """A framework computes metrics on what its callbacks return, outside every region."""
-    for result in (result for scope in context.activity.roots for result in scope.results):
-        for item in [
-            n for n in walk_local(result) if isinstance(n, ast.Name) and _is_displayed(n, result)
-        ]:
-            made = sole_value(item)
-            is_tensor = isinstance(made, ast.Call) and (
-                receiver(made, "view", "contiguous", "detach")
-                or precision.tensors.is_floating(made)
-            )
-            if is_tensor and precision.may_be_half(item) and precision.is_surely_floating(item):
-                context.edits.call_method(item, ".float()")
-
-
-def _is_displayed(node: ast.AST, result: ast.expr) -> bool:
-    """Whether the node is the result itself, or an item of tuples, lists and dicts that are."""
-    above = parent(node)
-    return node is result or (
-        isinstance(above, ast.Tuple | ast.List | ast.Dict) and _is_displayed(above, result)
-    )
 
 
 class _Use(enum.Enum):
@@ -68,9 +45,9 @@ class _Use(enum.Enum):
 
 def widen_at_uses(
     context: Context, precision: Precision, coverage: Coverage, halves_weights: bool
-) -> None:
+) -> list[ast.expr]:
     """Outside a region nothing casts for us, and autocast never casts `.cpu()`."""
-    uncast = _uncast_scopes(context, coverage)
+    uncast = uncast_scopes(context, coverage)
 
     # The CPU's autocast leaves softmax, sums and the like in half precision, inside a region too.
     on_cpu = context.options.device == "cpu"
@@ -120,7 +97,9 @@ def widen_at_uses(
             root = root_name(operand)
             shown = root and any(map(known.tensors.is_used_as_floating, reaching(root)))
             is_sure = known.is_surely_floating(operand) and not _has_other_givers(known, operand)
-            if use is not _Use.TO_CPU or shown or is_sure:
+            may_be_tokens = Half.TOKENS in known.verdicts(operand)
+            is_named = _is_named_as_floating(operand) and not may_be_tokens
+            if use is not _Use.TO_CPU or (shown and not may_be_tokens) or is_sure or is_named:
                 context.edits.call_method(operand, ".float()")
             else:
                 _widen_if_floating(context, operand)
@@ -130,6 +109,19 @@ def widen_at_uses(
                 precision.given(widened, precision.counts),
                 precision.given(widened, runs_uncast),
             )
+    return widened
+
+
+def _is_named_as_floating(operand: ast.expr) -> bool:
+    """By its own name, or by that of the variable which it goes into."""
+    while (inner := _view_of(operand)) is not None:
+        operand = inner
+    whole: ast.AST = operand
+    while isinstance(above := parent(whole), ast.Attribute):
+        whole = call_of(above) or above
+    targets = above.targets if isinstance(above, ast.Assign) else []
+    names = [operand, *(target for target in targets if isinstance(target, ast.Name))]
+    return any(map(has_floating_name, names)) and not any(map(has_integer_name, names))
 
 
 def _has_other_givers(precision: Precision, operand: ast.expr) -> bool:
@@ -146,15 +138,25 @@ def _has_other_givers(precision: Precision, operand: ast.expr) -> bool:
 
 
 def _widen_if_floating(context: Context, operand: ast.expr) -> None:
-    while isinstance(operand, ast.Call) and (
-        inner := receiver(operand, "detach", "clone", "contiguous", "squeeze", "view", "reshape")
-    ):
+    while (inner := _view_of(operand)) is not None:
         operand = inner
     if is_pure(operand):
         text = text_of(operand)
         context.edits.replace(
             operand, f"({text}.float() if {text}.is_floating_point() else {text})"
         )
+    else:
+        message = (
+            "Apex gave fp32 here; this may now be in half precision, so add `.float()` unless it"
+            " holds integers"
+        )
+        context.plan.note(codes.HALF_OUTPUTS, operand, message)
+
+
+def _view_of(operand: ast.expr) -> ast.expr | None:
+    if isinstance(operand, ast.Attribute) and operand.attr == "data":
+        return None if is_self(operand.value) else operand.value
+    return receiver(operand, "detach", "clone", "contiguous", "squeeze", "view", "reshape")
 
 
 def _is_tensor(
@@ -187,16 +189,23 @@ def _leaves_for_the_cpu(call: ast.Call, halves_weights: bool) -> bool:
     moves = receiver(call, "cpu") or (
         receiver(call, "to") and constant(call.args[0] if call.args else None) == "cpu"
     )
-    following = parent(call)
-    if isinstance(following, ast.Attribute) and following.attr in FORGETS_DTYPE:
+    leaves = bool(moves) or (halves_weights and receiver(call, "numpy") is not None)
+    return leaves and not _forgets_dtype(call)
+
+
+def _forgets_dtype(value: ast.expr, depth: int = 0) -> bool:
+    """Whether all that follows comes out the same in half precision, as `tolist()` does."""
+    above = parent(value)
+    if isinstance(above, ast.Assign) and isinstance(above.targets[0], ast.Name):
+        target = above.targets[0]
+        is_local = len(above.targets) == 1 and scope_of(target).lookup(target.id) is scope_of(above)
+        uses = uses_of(target) if is_local and depth < 4 else []
+        return bool(uses) and all(_forgets_dtype(use, depth + 1) for use in uses)
+    if not isinstance(above, ast.Attribute):
         return False
-    if (
-        isinstance(following, ast.Attribute)
-        and following.attr == "numpy"
-        and (read := call_of(following))
-    ) and last_name(parent(read) or read) in ("tolist", "argmax", "astype", "item", "shape"):
-        return False
-    return bool(moves) or (halves_weights and receiver(call, "numpy") is not None)
+    if above.attr in ("numpy", "detach", "data"):
+        return _forgets_dtype(call_of(above) or above, depth)
+    return above.attr in FORGETS_DTYPE or above.attr == "astype"
 
 
 def _need_fp32(context: Context, call: ast.Call) -> tuple[list[ast.expr], _Use]:
@@ -222,7 +231,7 @@ def _need_fp32(context: Context, call: ast.Call) -> tuple[list[ast.expr], _Use]:
     ) else _Use.FLOATING
 
 
-def _uncast_scopes(context: Context, coverage: Coverage) -> set[Scope]:
+def uncast_scopes(context: Context, coverage: Coverage) -> set[Scope]:
     """The functions that may run outside every region."""
     found = list(coverage.opened)
     for scope in found:

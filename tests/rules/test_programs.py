@@ -1,0 +1,20 @@
+"""Trains each whole program under fixtures/rules/programs before and after its rewrite."""
+
+import shutil
+
+import pytest
+
+from tests.support.projects import FIXTURES
+from tests.support.verifying import verify
+
+PROGRAMS = sorted((FIXTURES / "rules" / "programs").iterdir())
+
+
+@pytest.mark.parametrize("case", PROGRAMS, ids=lambda path: path.name)
+def test_trains_as_the_original_does(case, tmp_path):
+    shutil.copytree(case / "before", tmp_path, dirs_exist_ok=True)
+
+    report = verify(tmp_path, "--steps=6", "train.py")
+
+    assert report["outcome"] == "agree", (report["message"], report["output"])
+    assert any("float16" in step["migrated"]["dtypes"]["forward"] for step in report["steps"])
