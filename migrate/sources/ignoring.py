@@ -101,6 +101,8 @@ def _compile(patterns: list[str]) -> GitIgnoreSpec:
             return False  # Git passes over a malformed pattern.
         return True
 
+    # A banner such as "****** data ******" would take pathspec's expression for ever.
+    patterns = [re.sub(r"(?<!\\)\*{3,}", "**", pattern) for pattern in patterns]
     lines = [re.sub(r"/\*\*$", "/**/*", pattern.rstrip("/")) + _END for pattern in patterns]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # `re` remarks on "[[" and "||" in a set.

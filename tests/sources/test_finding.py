@@ -112,6 +112,7 @@ IGNORE_FILES = {
     "nested allows only a folder": {".gitignore": "b.py\n", "data/.gitignore": "!deep/\n"},
     "crlf and bom": {".gitignore": b"\xef\xbb\xbfa.py\r\ndeep/\r\n"},
     "malformed": {".gitignore": b"!\nx\\\n[z-a]\n\xff\nb.py\n"},
+    "runs of stars": {".gitignore": "*" * 40 + " logs " + "*" * 40 + "\n***/deep/b***\n"},
     "info/exclude": {".git/info/exclude": "data\n"},
 }
 
