@@ -10,7 +10,9 @@ import traceback
 from pathlib import Path
 
 # Creating an optimizer imports torch._dynamo, which takes as long as torch itself.
-_PRELOADED = ["torch", "torch._dynamo", "numpy"]
+# Set on import: from Python 3.14 any test's DataLoader may be the first to start the server.
+FORK_SERVER = multiprocessing.get_context("forkserver")
+FORK_SERVER.set_forkserver_preload(["torch", "torch._dynamo", "numpy"])
 _HANG_SECONDS = 300
 
 
@@ -23,13 +25,11 @@ def run_program(folder, script="train.py", args=(), redirect_apex=False):
 
     Apex cannot be imported, unless `redirect_apex` makes it the shim as `ampmigrate run` does.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as outputs:
         stdout, stderr = Path(outputs, "stdout"), Path(outputs, "stderr")
         command = [str(script), *map(str, args)]
         task = (Path(folder), command, stdout, stderr, redirect_apex)
-        process = context.Process(target=_run, args=task)
+        process = FORK_SERVER.Process(target=_run, args=task)
         process.start()
         process.join(_HANG_SECONDS)
         if process.is_alive():

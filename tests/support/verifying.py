@@ -12,7 +12,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from unittest import mock
 
 from tests.support.projects import FIXTURES, ampmigrate, git, write_files
-from tests.support.running import _PRELOADED
+from tests.support.running import FORK_SERVER
 
 APEX_VERSION = (FIXTURES / "verify" / "apex_version.py").read_text()
 MIGRATED_VERSION = (FIXTURES / "verify" / "migrated_version.py").read_text()
@@ -65,9 +65,7 @@ class _Fork:
     """As much of `subprocess.Popen` as `verify` uses."""
 
     def __init__(self, *task):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
-        self._process = context.Process(target=_run, args=task, name="MainProcess")
+        self._process = FORK_SERVER.Process(target=_run, args=task, name="MainProcess")
         self._process.start()
         self.pid = self._process.pid
         self.wait = self._process.join
