@@ -10,8 +10,7 @@ from pathlib import Path
 from ..sources import SourceFile
 from ..sources.lexing import LINE as LINE
 from ..sources.limits import MAX_DEPTH
-from ..sources.parsing import nested_too_deeply
-from ..sources.parsing import parse as parse
+from ..sources.parsing import nested_too_deeply, parse
 from .syntax import Definition, Function, decorator_names, start, unparse
 
 _LEAVES = (ast.expr_context, ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
