@@ -2,21 +2,20 @@
 
 import re
 
-# Splitting at this keeps the group, a short string, and drops long strings and comments.
-_SKIPPED = re.compile(
-    r'''(?=["'#])(?:"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"""'''
-    r"""|'''[^'\\]*(?:(?:\\.|'(?!''))[^'\\]*)*'''|#[^\n]*"""
-    r"""|("[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'))""",
-    re.DOTALL,
-)
+from ..sources.lexing import STRING_OR_COMMENT
+
 _NEEDLESS_SPACE = re.compile(
     r"\s(?:(?<!from )(?=[.,:()\[\]])|(?<=[(\[@]\s)|(?<=\. )(?!import\b)|(?<=[^\d.]\.\n))"
 )
 
 
 def plain_text(text: str) -> str:
-    """No comments, indents or continued lines, and `a . b (c)` is spelled `a.b(c)`."""
+    """No comments, long strings, indents or continued lines; `a . b (c)` becomes `a.b(c)`."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = "".join(filter(None, _SKIPPED.split(text))).replace("\\\n", " ")
+    text = STRING_OR_COMMENT.sub(_short_string, text).replace("\\\n", " ")
     lines = (" ".join(words) for words in map(str.split, text.split("\n")) if words)
     return _NEEDLESS_SPACE.sub("", "\n".join(lines).replace(",\n", ", "))
+
+
+def _short_string(token: re.Match[str]) -> str:
+    return "" if token[0].startswith(("#", '"""', "'''")) else token[0]

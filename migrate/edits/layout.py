@@ -8,15 +8,8 @@ from functools import cached_property
 
 from ..analysis.modules import LINE, Module
 from ..analysis.syntax import blocks
+from ..sources.lexing import STRING_OR_COMMENT
 
-_STRING_OR_COMMENT = re.compile(
-    r"#[^\r\n]*"
-    r'|"""(?:[^"\\]|\\.|"(?!""))*"""'
-    r"|'''(?:[^'\\]|\\.|'(?!''))*'''"
-    r'|"(?:[^"\\\r\n]|\\\r\n|\\.)*"'
-    r"|'(?:[^'\\\r\n]|\\\r\n|\\.)*'",
-    re.DOTALL,
-)
 # Line ends inside strings are hidden from re-indentation as surrogates, which no file can hold.
 _HIDE = str.maketrans("\n\r", "\ud800\ud801")
 _REVEAL = str.maketrans("\ud800\ud801", "\n\r")
@@ -34,7 +27,7 @@ class Layout:
         self.newline: str = ends.most_common(1)[0][0] if ends else "\n"
         quotes: Counter[str] = Counter()
         hidden, code, cursor = [], [], 0
-        for match in _STRING_OR_COMMENT.finditer(text):
+        for match in STRING_OR_COMMENT.finditer(text):
             token, between = match[0], text[cursor : match.start()]
             hidden += [between, token.translate(_HIDE)]
             code += [between, (" " if token[0] == "#" else "_") * len(token)]
@@ -146,12 +139,12 @@ def reindent(lines: list[str], old: str, new: str) -> list[str]:
 
 
 def comment_on(line: str) -> str:
-    tokens = _STRING_OR_COMMENT.findall(line)
+    tokens = STRING_OR_COMMENT.findall(line)
     return tokens[-1].rstrip() if tokens and tokens[-1].startswith("#") else ""
 
 
 def open_brackets(text: str) -> int:
-    code = _STRING_OR_COMMENT.sub("", text)
+    code = STRING_OR_COMMENT.sub("", text)
     return sum(map(code.count, "([{")) - sum(map(code.count, ")]}"))
 
 

@@ -14,6 +14,7 @@ from .roots import is_shared
 from .tree import Tree
 
 _MAX_LOCKED_ROOTS = 64
+_lock_descriptors: set[int] = set()
 
 
 @contextmanager
@@ -97,9 +98,21 @@ def _lock(folder: Path, exclusive: bool, held: ExitStack, notify: Callable[[str]
     mode = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
     with suppress(OSError):  # Some network file systems have no locks.
         descriptor = os.open(folder, os.O_RDONLY)
-        held.callback(os.close, descriptor)
+        _lock_descriptors.add(descriptor)
+        held.callback(_close_locks, {descriptor})
         try:
             fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
         except BlockingIOError:
             notify(f"Waiting for another run in {folder}")
             fcntl.flock(descriptor, mode)
+
+
+def _close_locks(descriptors: set[int]) -> None:
+    for descriptor in descriptors & _lock_descriptors:
+        _lock_descriptors.remove(descriptor)
+        os.close(descriptor)
+
+
+if sys.platform != "win32":
+    # A worker that outlived a killed run would otherwise keep the next run waiting.
+    os.register_at_fork(after_in_child=lambda: _close_locks(_lock_descriptors))

@@ -280,6 +280,29 @@ def test_second_run_waits_for_the_first(first, second, tmp_path):
     assert seen == [AFTER["süb/c.py"]]
 
 
+def test_worker_of_a_killed_run_holds_no_lock(tmp_path):
+    trees = find_trees([fresh(tmp_path / "project")])
+    (started, start), (released, release) = os.pipe(), os.pipe()
+
+    def run():
+        with settled(trees, writes=True):
+            if not os.fork():
+                os.close(release)
+                os.write(start, b"!")
+                os.read(released, 1)
+                os._exit(0)
+            os.read(started, 1)
+            kill()
+
+    try:
+        assert disturbed(run, -1, kill, WriteError) == KILLED
+        with settled(trees, writes=True, notify=pytest.fail):
+            pass
+    finally:
+        for descriptor in (started, start, released, release):
+            os.close(descriptor)
+
+
 @pytest.fixture
 def migrated(tmp_path):
     folder = fresh(tmp_path / "expected", code_in(PROGRAM))
