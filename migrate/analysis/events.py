@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from . import values as v
 from .apex_names import MASTER_PARAMS, SCALE_LOSS
 from .bindings import assigned_value, fillings, reaching, uses_of
+from .flow import is_self
 from .guards import scales_by_itself
 from .indirect import applied_by, called_names, managers_of, properties_behind
 from .modules import Scope, scope_of
@@ -192,7 +193,7 @@ class Events:
             yield Event(Act.STEP, call, self.slots(owner))
         elif name == "zero_grad" and owner is not None and self.slots(owner):
             yield Event(Act.ZERO, call, self.slots(owner))
-        elif name == "backward" and self.passes.is_backward(call):
+        elif not name.endswith("grad") and self.passes.is_backward(call):
             if not scales_by_itself(call) and not self.in_block(call):
                 yield Event(Act.BARE_BACKWARD, call)
         elif self._is_sync(call):
@@ -227,11 +228,16 @@ class Events:
 
     def _is_unknown(self, call: ast.Call) -> bool:
         """A variable, called for its effect, that may hold any function at all."""
-        if isinstance(call.func, ast.Attribute) or not isinstance(parent(call), ast.Expr):
+        owner = receiver(call)
+        if not isinstance(parent(call), ast.Expr) or (owner is not None and not is_self(owner)):
             return False
         values = self.flow.values(call.func)
-        is_opaque = all(isinstance(x, v.Unknown | v.Member | v.Constant) for x in values)
-        return bool(values) and is_opaque and self.passes.kind(call) is None
+        # A method that a base class from outside brings has only a `Member`.
+        is_assigned = owner is None or not all(isinstance(x, v.Member) for x in values)
+        is_opaque = all(
+            isinstance(x, v.Unknown | v.Member | v.Constant | v.Returned) for x in values
+        )
+        return bool(values) and is_assigned and is_opaque and self.passes.kind(call) is None
 
     def _zeroing(self, call: ast.Call, owner: ast.expr) -> Event:
         owned = self._owned_by(owner)
@@ -311,6 +317,30 @@ class Events:
                 if self.passes.activity.covers(call) and (marked or v.Returned(call) not in known):
                     return True
         return False
+
+    def is_held_by_others(self, slots: Slots) -> bool:
+        """Whether an object of the project was built around one of these optimizers."""
+        return any(
+            self.slots(given) & slots
+            for scope in self.passes.activity.scopes
+            for call in scope.calls
+            if any(isinstance(x, v.Class) for x in self.flow.values(call.func))
+            for given in arguments(call)
+            if dotted(given)
+        )
+
+    def shares_parameters(self, step: Event) -> Slots:
+        """The initialized optimizers that train the same model as the one of a foreign step."""
+        values = self.flow.values(receiver(step.node) or step.node)
+        built = [x.call for x in values if isinstance(x, v.Returned) and x.call.args]
+        models = [receiver(call.args[0], "parameters") for call in built]
+        return frozenset(
+            slot
+            for model in models
+            if model is not None
+            for slot, group in enumerate(self.optimizers)
+            if all(self.setup.optimizers.holds_exactly(o, model) for o in group)
+        )
 
     def wraps_optimizer(self, step: ast.Call) -> bool:
         """Whether what steps here was built around an initialized optimizer, by outside code."""

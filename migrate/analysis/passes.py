@@ -34,6 +34,7 @@ _FACTORY_NAME = re.compile(
 _LOSS_NAME = re.compile(r"loss|crit", re.I)
 _DATA = re.compile(r"loader|iter|batch|data|tqdm|bar\b|progress|\bdl\b|_dl\b|examples|_set\b", re.I)
 _MODULE_BASES = ("Module", "Model", "Sequential", "ModuleList", "DataParallel", "Net")
+_BACKWARD = "torch.autograd.backward"
 _RUNNERS = frozenset(
     {"map", "checkpoint", "checkpoint_sequential", "data_parallel", "functional_call"}
 )
@@ -282,6 +283,8 @@ class Passes:
         name = last_name(call.func)
         if name.endswith("grad"):
             return "torch.autograd.grad" in self.flow.externals(call.func)
+        if isinstance(call.func, ast.Name) and self.flow.externals(call.func) == [_BACKWARD]:
+            return True
         owner = receiver(call)
         if name != "backward" or (owner is not None and is_self(owner)):
             return False

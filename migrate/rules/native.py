@@ -158,6 +158,16 @@ def _check_nothing_is_hidden(context: Context) -> None:
             raise Obstacle(
                 codes.AMP_AS_VALUE, call, "we cannot tell whether this is Apex's `scale_loss`"
             )
+        if context.events.scale_losses and context.passes.is_model_call(call):
+            _check_no_backward_inside(context, call)
+
+
+def _check_no_backward_inside(context: Context, model_call: ast.Call) -> None:
+    for site in context.flow.calls.resolved(model_call):
+        for call in () if context.activity.enters(site) else site.callee.calls:
+            if receiver(call, "backward") is not None and context.passes.is_backward(call):
+                message = "the model runs this backward pass itself, where it cannot be scaled"
+                raise Obstacle(codes.SCALER_OUT_OF_REACH, call, message)
 
 
 def _training(context: Context) -> tuple[Schedule | None, Home | None]:

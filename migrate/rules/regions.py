@@ -37,6 +37,7 @@ from .demand import Demand
 from .mixed_dtypes import model_files
 from .plan import Obstacle
 from .switches import Switches, Unreachable
+from .weight_cache import mixes_grad_modes
 
 _MAX_GAP = 4
 """So many plain statements may lie between two that need casts and still share their region."""
@@ -336,7 +337,9 @@ class Regions:
             self._leave_in_fp32(nodes[0])
             return None
         autocast = self.context.spell.autocast(nodes[0], enabled)
-        if any(Effect.WRITES_WEIGHTS in self.demand.effects(node) for node in nodes):
+        if any(Effect.WRITES_WEIGHTS in self.demand.effects(node) for node in nodes) or (
+            any(map(self.switches.computes_loss, nodes)) and mixes_grad_modes(self.context, nodes)
+        ):
             autocast = autocast[:-1] + ", cache_enabled=False)"
         return autocast
 

@@ -202,12 +202,22 @@ class _Sorter:
                 for slot in event.slots
                 for other in self.order.after(event, slot, Act.ZERO, Act.STEP)
             ]
+            for step in (other for other in later if other.act is Act.FOREIGN_STEP):
+                if self.events.shares_parameters(step) & event.slots:
+                    message = (
+                        "this optimizer, which Apex never saw, would step on scaled gradients;"
+                        " give it to `initialize` and `scale_loss`"
+                    )
+                    raise Obstacle(codes.GRADIENT_ORDER, step.node, message)
             if not self._is_stepped(later):
                 plan.stepless.append(event)
                 plan.discarded += [event] * any(other.act is Act.ZERO for other in later)
                 # A step that we took for another optimizer's may be this one's after all.
                 never_steps = not any(step.slots & event.slots for step in self.order.of(Act.STEP))
-                mistaken = never_steps and any(other.act is Act.FOREIGN_STEP for other in later)
+                mistaken = never_steps and (
+                    any(other.act is Act.FOREIGN_STEP for other in later)
+                    or self.events.is_held_by_others(event.slots)
+                )
                 plan.handed_on += [event] * (
                     mistaken or any(map(self.events.hands_optimizer_on, later))
                 )

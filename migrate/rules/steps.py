@@ -8,12 +8,14 @@ from ..analysis.events import Act, Event
 from ..analysis.modules import text_of
 from ..analysis.setups import scaled_optimizers
 from ..analysis.syntax import (
+    Comprehension,
     arguments,
     blocks,
     call_of,
     constant,
     dotted,
     last_name,
+    local_ancestors,
     receiver,
     statement_of,
     unique,
@@ -41,7 +43,12 @@ def check_steps(context: Context, schedule: Schedule) -> None:
             raise Obstacle(codes.UNSUPPORTED_STEP, call, "GradScaler cannot step with a closure")
     for step in schedule.steps:
         statement = statement_of(step.node)
-        if isinstance(statement, ast.Return) or blocks(statement):
+        repeats = any(isinstance(a, Comprehension) for a in local_ancestors(step.node))
+        if (
+            isinstance(statement, ast.Return)
+            or blocks(statement)
+            or (repeats and _has_backward(context, statement))
+        ):
             raise Obstacle(
                 codes.UNSUPPORTED_STEP,
                 step.node,
@@ -63,6 +70,11 @@ def check_steps(context: Context, schedule: Schedule) -> None:
                 event.node,
                 "no `step()` of this optimizer follows in the project",
             )
+
+
+def _has_backward(context: Context, statement: ast.stmt) -> bool:
+    events = context.events
+    return any(Act.BACKWARD in events.acts_in(event) for event in events.of(statement))
 
 
 def _is_closure(context: Context, given: ast.expr, step: ast.Call) -> bool:
