@@ -50,10 +50,16 @@ def test_settings_are_valid(text):
     assert parse_settings(text.encode()) is not None
 
 
-@pytest.mark.parametrize(
-    "line",
-    [line for page in PAGES for line in re.findall(r"(?m)^ampmigrate \w.*", page.read_text())],
-)
+COMMAND_LINES = [
+    line
+    for page in PAGES
+    for _, kind, text in FENCE.findall(page.read_text())
+    for line in text.splitlines()
+    if kind == "sh" and line.startswith("ampmigrate ")
+]
+
+
+@pytest.mark.parametrize("line", COMMAND_LINES)
 def test_a_command_line_is_accepted(line, tmp_path, monkeypatch):
     words = takewhile(lambda word: word not in "<>|", shlex.split(line, comments=True))
     _, name, *args = words
