@@ -7,6 +7,7 @@ import shlex
 import sys
 import tempfile
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from .report import Context, render_report
 from .report.display import count
 from .report.github import workflow_command
 from .results import Result
-from .sources import write_changes
+from .sources import settled, write_changes
 
 _NOT_FOR_ARGS = {
     "diff": "--diff",
@@ -50,8 +51,9 @@ def main() -> int:
 
 def _migrate(writes: bool) -> Result:
     parsed = _arguments()
-    with failing_with_nothing_written():
+    with failing_with_nothing_written(), ExitStack() as locks:
         job = Job.for_paths(parsed.pop("paths"), Settings(**parsed))
+        locks.enter_context(settled(job.trees, writes=writes, notify=_annotate_notice))
         result = job.run(may_fork=True)
         context = Context(Path.cwd(), job.options, writes)
         # Every report is saved first, so that no failure of one can follow a write.
@@ -64,7 +66,7 @@ def _migrate(writes: bool) -> Result:
             path.write_bytes(render_report(report_format, result, context).encode())
         annotations = render_report("github", result, context)
         if writes:
-            write_changes(result.changes)
+            write_changes(result.changes, job.roots)
     _print(annotations)
     _append("GITHUB_STEP_SUMMARY", files["markdown"].read_bytes())
     outcomes = Counter(finding.outcome for finding in result.findings)
@@ -101,6 +103,10 @@ def _choice(name: str, *choices: str) -> str:
     if (value := _input(name)) not in choices:
         raise click.UsageError(f"The input `{name}` must be {' or '.join(choices)}, not {value!r}.")
     return value
+
+
+def _annotate_notice(message: str) -> None:
+    _print(workflow_command("notice", message, title="ampmigrate"))
 
 
 def _annotate_failure(message: str) -> None:

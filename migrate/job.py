@@ -45,6 +45,10 @@ class Job:
         return [tree for tree, _ in self.projects]
 
     @property
+    def roots(self) -> list[Path]:
+        return [tree.root for tree in self.trees]
+
+    @property
     def options(self) -> Options:
         """Those of the first project."""
         return self.projects[0][1].options

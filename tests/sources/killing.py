@@ -10,6 +10,8 @@ import warnings
 
 import pytest
 
+from ampmigrate.sources import WriteError
+
 _MODULES = {"posix", "io", "_io", "fcntl"}
 _CHANGING = {"open", "write", "flush", "fsync", "replace", "unlink", "utime", "chmod", "chown"}
 _OTHERS = {"stat", "read", "close", "__exit__", "flock"}
@@ -59,3 +61,14 @@ def disturbed(step, index, disturb, expected):
     if status == CRASHED:
         pytest.fail(f"an unexpected exception followed call {index}")
     return status
+
+
+def kill_at_rename(step, count):
+    """Run `step` in a child, which dies once it has renamed `count` files."""
+
+    def doomed():
+        rename, renames = os.replace, itertools.count()
+        os.replace = lambda *paths: kill() if next(renames) == count else rename(*paths)
+        step()
+
+    assert disturbed(doomed, -1, kill, WriteError) == KILLED

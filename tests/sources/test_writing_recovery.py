@@ -13,7 +13,16 @@ import pytest
 from ampmigrate.results import Change
 from ampmigrate.sources import WriteError, find_trees, settled, write_changes
 from ampmigrate.sources.journal import NAME, digest
-from tests.sources.killing import FAILED, FINISHED, KILLED, NOT_REACHED, disturbed, fail, kill
+from tests.sources.killing import (
+    FAILED,
+    FINISHED,
+    KILLED,
+    NOT_REACHED,
+    disturbed,
+    fail,
+    kill,
+    kill_at_rename,
+)
 from tests.support.projects import FIXTURES, ampmigrate, snapshot, write_files
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -42,17 +51,6 @@ def fresh(folder, files=BEFORE):
 
 def code_in(folder):
     return {name: data for name, data in snapshot(folder).items() if name.endswith(".py")}
-
-
-def kill_at_rename(step, count):
-    """Run `step` in a child, which dies once it has renamed `count` files."""
-
-    def doomed():
-        rename, renames = os.replace, itertools.count()
-        os.replace = lambda *paths: kill() if next(renames) == count else rename(*paths)
-        step()
-
-    assert disturbed(doomed, -1, kill, WriteError) == KILLED
 
 
 def half_written(folder):
