@@ -52,7 +52,7 @@ AUTOCAST_HAZARD_FIXED = _code(
     a custom autograd Function, so one that multiplies matrices there now has `custom_fwd` and
     `custom_bwd`. Autocast runs `einsum` in half precision, where a mask of -1e9 overflows, so the
     constant is now limited to the dtype's range. An indexed write needs matching dtypes, so the
-    value is now cast.""",
+    value is now cast. On a CPU, `nn.LSTM` needs its input cast before autocast picks a kernel.""",
 )
 
 # 1xx: what keeps a setup from becoming native.
@@ -263,19 +263,19 @@ UNSCALED_AT_O0 = _code(
     but one with an inf or NaN gradient is applied.""",
 )
 
-SKIPPED = _code(
-    "AMP290",
-    "skipped",
-    """A `# ampmigrate: skip` comment protects this code. A setup is migrated whole or not at all,
-    so the one that it belongs to was left as it is, and still needs Apex or `ampmigrate run`. If
-    the code belongs to no setup, its file did not get an edit that it would otherwise get.""",
-)
 UNUSED_PARAMETERS = _code(
     "AMP214",
     "unused-parameters",
     """Apex's DistributedDataParallel allowed parameters that never get a gradient. torch's needs
     `find_unused_parameters=True` for that, and then raises on re-entrant activation checkpointing,
     which this project seems to use. Pass `use_reentrant=False` to `checkpoint` to have both.""",
+)
+SKIPPED = _code(
+    "AMP290",
+    "skipped",
+    """A `# ampmigrate: skip` comment protects this code. A setup is migrated whole or not at all,
+    so the one that it belongs to was left as it is, and still needs Apex or `ampmigrate run`. If
+    the code belongs to no setup, its file did not get an edit that it would otherwise get.""",
 )
 
 # 3xx: the rest of Apex.

@@ -13,6 +13,7 @@ from ..analysis.setups import is_cast
 from ..analysis.skipping import skipped_part_of
 from ..options import Options
 from .casts import Casts
+from .cpu_lstm import cast_before_lstm
 from .direct_kernels import cast_direct_calls
 from .double_backward import run_batchnorm_in_fp32
 from .fates import Fate, spread_fallbacks
@@ -101,6 +102,7 @@ def _kernels(
     Offsets(hazards, kernels, functions, with_torchvision=is_migrated).predict_in_fp32()
     for fate in hazards.migrated:
         run_batchnorm_in_fp32(hazards, fate)
+        cast_before_lstm(hazards, fate)
 
 
 def _casts(
