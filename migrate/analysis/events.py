@@ -42,6 +42,7 @@ _NOT_A_READER = re.compile(
 _SYNC = re.compile(r"all_?reduce|(reduce|sync|average|sum|aggregate)_grad", re.I)
 _HOOK = re.compile(r"callback|hook|(after|on|end)_backward|backward_end|fire_event", re.I)
 _LINEAR = frozenset({"mul_", "div_", "detach_", "requires_grad_"})
+_NOT_LINEAR = re.compile(r"clip|clamp|norm_?\(")
 _INPUT_MAKERS = re.compile(
     r"zeros|rand|Variable|uniform|requires_grad|clone|detach|empty|ones|tensor"
 )
@@ -161,18 +162,30 @@ class Events:
     def acts_of(self, function: Scope) -> set[Act]:
         """Everything that a function and its callees may do."""
         if function not in self._acts:
-            acts, functions = set[Act](), [function]
-            for current in functions:
-                if current not in self._own:
-                    nodes = current.body or current.results
-                    self._own[current] = [e for node in nodes for e in self._candidates(node)]
-                for event in self._own[current]:
-                    acts.add(event.act)
-                    if event.act is Act.CALL and isinstance(event.node, ast.Call):
-                        callees = (site.callee for site in self.flow.calls.callees(event.node))
-                        functions += [callee for callee in callees if callee not in functions]
-            self._acts[function] = acts - {Act.CALL}
+            self._acts[function] = {event.act for event in self._all_of(function)} - {Act.CALL}
         return self._acts[function]
+
+    def _all_of(self, function: Scope) -> Iterator[Event]:
+        functions = [function]
+        for current in functions:
+            if current not in self._own:
+                nodes = current.body or current.results
+                self._own[current] = [e for node in nodes for e in self._candidates(node)]
+            for event in self._own[current]:
+                yield event
+                if event.act is Act.CALL and isinstance(event.node, ast.Call):
+                    callees = (site.callee for site in self.flow.calls.callees(event.node))
+                    functions += [callee for callee in callees if callee not in functions]
+
+    def clips(self, function: Scope) -> bool:
+        """Whether it needs true gradients, unlike a helper that only gathers them to all-reduce."""
+        return Act.READ in self.acts_of(function) and any(
+            event.act is Act.READ and _NOT_LINEAR.search(unparse(statement_of(event.node)))
+            for event in self._all_of(function)
+        )
+
+    def syncs_and_clips(self, function: Scope) -> bool:
+        return Act.SYNC in self.acts_of(function) and self.clips(function)
 
     def trains(self, function: Scope) -> bool:
         return bool(_CORE.intersection(self.acts_of(function)))
@@ -196,7 +209,7 @@ class Events:
         elif not name.endswith("grad") and self.passes.is_backward(call):
             if not scales_by_itself(call) and not self.in_block(call):
                 yield Event(Act.BARE_BACKWARD, call)
-        elif self._is_sync(call):
+        elif self._is_sync(call) and not self._hides_a_clip(call):
             yield Event(Act.SYNC, call, self.everything)
         elif any(map(self.passes.activity.enters, self.flow.calls.callees(call))):
             yield Event(Act.CALL, call, self._concerned(call))
@@ -240,6 +253,8 @@ class Events:
         return bool(values) and is_assigned and is_opaque and self.passes.kind(call) is None
 
     def _zeroing(self, call: ast.Call, owner: ast.expr) -> Event:
+        if isinstance(owner, ast.Subscript) and self.passes.is_model(owner.value):
+            return Event(Act.MAYBE_ZERO, call, self.everything)
         owned = self._owned_by(owner)
         if owned or (len(self.everything) == 1 and self.passes.is_model(owner)):
             return Event(Act.ZERO, call, owned or self.everything)
@@ -350,6 +365,10 @@ class Events:
         ]
         return any(self.slots(given) for call in built for given in arguments(call)[:1])
 
+    def _hides_a_clip(self, call: ast.Call) -> bool:
+        callees = [site.callee for site in self.flow.calls.resolved(call)]
+        return self._read_gradients(callees) and any(map(self.clips, callees))
+
     def _is_sync(self, call: ast.Call) -> bool:
         owner = receiver(call, "synchronize", "reduce")
         if owner is not None and not arguments(call):
@@ -367,7 +386,9 @@ class Events:
         above = parent(used)
         method = above.attr if isinstance(above, ast.Attribute) else ""
         cleared = isinstance(node.ctx, ast.Store) and constant(assigned_value(node)) is None
-        if cleared or method == "zero_":
+        if _is_edited_further(above):
+            yield Event(Act.READ, node, self._gradient_owner(node))
+        elif cleared or method == "zero_":
             yield Event(Act.MAYBE_ZERO, node, self.everything)
         elif not (_ignores_scale(above, method) or self._only_synced(node)):
             yield Event(Act.READ, node, self._gradient_owner(node))
@@ -450,6 +471,15 @@ class Events:
     def lenders(self) -> set[Scope]:
         """The functions that `yield` inside a `scale_loss` block."""
         return {scope_of(call) for call in self.scale_losses if find(ast.Yield, statement_of(call))}
+
+
+def _is_edited_further(method: ast.AST | None) -> bool:
+    """`p.grad.mul_(k).clamp_(a, b)`: a harmless method in place, and then one that is not."""
+    while isinstance(method, ast.Attribute) and method.attr in _LINEAR | {"zero_"}:
+        method = parent(call_of(method) or method)
+        if isinstance(method, ast.Attribute) and method.attr not in _LINEAR | {"zero_"}:
+            return True
+    return False
 
 
 def _ignores_scale(above: ast.AST | None, method: str) -> bool:

@@ -278,7 +278,9 @@ class Tracer:
     def _follow(self, event: Event, states: States, frame: _Frame) -> States:
         assert isinstance(event.node, ast.Call)
         sites = self.events.flow.calls.callees(event.node)
-        if not any(self.events.trains(site.callee) for site in sites):
+        # `unscale_` belongs between an all-reduce and a clip, so the two must be told apart.
+        events = self.events
+        if not any(events.trains(s.callee) or events.syncs_and_clips(s.callee) for s in sites):
             return self._emit(self._flattened([event]), states, frame)
         if event.node in frame.stack or len(frame.stack) > _MAX_CALL_DEPTH:
             return states
@@ -307,7 +309,8 @@ class Tracer:
                     }
                     exits = self._call(site.callee, entering, _Frame(stack, held))
                     self._exits[node] = {(n, _shared(f) | facts - _shared(facts)) for n, f in exits}
-                result |= self._exits[node]
+                # A call with `fp16=False` has no path with mixed precision on, but it returns.
+                result |= self._exits[node] or ({(node, facts)} if fixed else set())
         return self._join((event.node, None), result, frame.path)
 
     def _slots(self, expression: ast.expr, frame: _Frame) -> Slots:

@@ -70,6 +70,14 @@ def check_steps(context: Context, schedule: Schedule) -> None:
                 event.node,
                 "no `step()` of this optimizer follows in the project",
             )
+    fed = {slot for backward in schedule.backwards for slot in backward.slots}
+    never_scaled = fed.difference(*(step.slots for step in schedule.steps))
+    for step in (step for step in schedule.every_step if step.slots <= never_scaled):
+        message = (
+            "the gradients seem to be cleared before every step, so we cannot tell what this one"
+            " applies"
+        )
+        raise Obstacle(codes.GRADIENT_ORDER, step.node, message)
 
 
 def _has_backward(context: Context, statement: ast.stmt) -> bool:
