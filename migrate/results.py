@@ -51,6 +51,8 @@ class SetupResult:
     """Those of the result's findings that are about this setup."""
     scripts: tuple[Path, ...] = field(default=(), compare=False)
     """The programs that run it, nearest first."""
+    trains: bool = field(default=True, compare=False)
+    """It has an optimizer."""
     edited_lines: frozenset[tuple[Path, int]] = field(default=frozenset(), compare=False)
     """Where its own edits are, in the Python as it was. Tells apart setups that share a file."""
 
@@ -59,6 +61,11 @@ class SetupResult:
 class Change:
     source: SourceFile
     text: str
+
+    @property
+    def content(self) -> bytes:
+        """The whole file as it will be on disk."""
+        return self.source.encode(self.text)
 
 
 @dataclass

@@ -36,10 +36,7 @@ def how_to_verify(setup: SetupResult, context: Context, places: Places) -> str:
         sentences.append("Run this on a copy from before the rewrite: it previews the same change.")
     if is_notebook:
         sentences.append("`verify` runs scripts: export the notebook, and remove any magics.")
-    texts = [
-        places.comparisons[path].change.text for path in setup.files if path in places.comparisons
-    ]
-    if setup.outcome == "native" and not any("GradScaler" in text for text in texts):
+    if not setup.trains:
         sentences.append(
             "This setup scales no loss. If the script only evaluates, `verify` has no step to"
             " compare: run it under `ampmigrate doctor`, which finds dtype errors and NaN."

@@ -49,6 +49,7 @@ class Fate:
             files=tuple(sorted(module.path for module in modules)),
             findings=tuple(sorted({self.finding(), *(self.plan.findings if is_native else ())})),
             scripts=tuple(self.setup.flow.project.scripts_reaching(home)),
+            trains=bool(self.setup.own_optimizers),
             edited_lines=frozenset(self._edited_lines() if is_native else ()),
         )
 
