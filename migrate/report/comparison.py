@@ -13,6 +13,7 @@ from functools import cached_property
 
 from ..analysis.syntax import Function, parameters
 from ..results import Change
+from ..sources.lexing import split_lines
 
 _LEAST_LIKENESS = 0.3
 
@@ -34,7 +35,7 @@ class Comparison:
         self.change = change
         # Without indentation, so that a block moved into a region still matches.
         self.old, self.new = (
-            [line.strip() for line in re.split(r"\r\n|\r|\n", text)]
+            [line.strip() for line in split_lines(text)]
             for text in (change.source.text, change.text)
         )
         self._blocks = difflib.SequenceMatcher(a=self.old, b=self.new).get_opcodes()

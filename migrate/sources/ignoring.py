@@ -11,10 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .contents import is_source, read_file
+from .lexing import split_lines
+
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
-
-from .contents import is_source, read_file
 
 # pathspec lets a pattern match everything below a folder too, so that "!docs/" would bring back
 # files that Git still ignores. Ending both patterns and paths with this mark makes matches exact.
@@ -83,7 +84,7 @@ def _load(folder: str, name: str) -> tuple[_IgnoreFile, ...]:
         text = read_file(Path(folder, name)).decode("utf-8-sig", "surrogateescape")
     except OSError:
         return ()
-    lines = [re.sub(r"(?<!\\) +$", "", line) for line in re.split(r"\r\n?|\n", text)]
+    lines = [re.sub(r"(?<!\\) +$", "", line) for line in split_lines(text)]
     patterns = [line for line in lines if line.strip("!/") and not line.startswith("#")]
     if not patterns:
         return ()

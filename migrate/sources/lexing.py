@@ -2,7 +2,9 @@
 
 import re
 
-LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+LINE_END = re.compile(r"\r\n|\r|\n")
+LINE = re.compile(rf"[^\r\n]*(?:{LINE_END.pattern})|[^\r\n]+")
+CONTINUATION = re.compile(rf"\\(?:{LINE_END.pattern})")
 # Every string matches even if it is never closed, which keeps a search linear.
 STRING_OR_COMMENT = re.compile(
     r"#[^\r\n]*"
@@ -14,7 +16,6 @@ STRING_OR_COMMENT = re.compile(
 )
 STRAY_BYTE = re.compile("[\udc80-\udcff]")
 """What a byte that does not decode is kept as."""
-_LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 def bare_code(text: str) -> str:
@@ -29,8 +30,13 @@ def bare_code(text: str) -> str:
     return STRING_OR_COMMENT.sub(blanked, text)
 
 
+def split_lines(text: str) -> list[str]:
+    """Without their ends. `str.splitlines` also breaks at form feeds, and Python does not."""
+    return LINE_END.split(text)
+
+
 def line_at(text: str, offset: int) -> int:
-    return len(_LINE_END.findall(text, 0, offset)) + 1
+    return len(LINE_END.findall(text, 0, offset)) + 1
 
 
 def line_end(line: str) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .lexing import LINE, STRING_OR_COMMENT, bare_code
+from .lexing import CONTINUATION, LINE, STRING_OR_COMMENT, bare_code
 from .parsing import parse
 
 PYTHON_CELL_MAGICS = frozenset({"time", "timeit", "capture", "prun", "memit", "debug", "wandb"})
@@ -33,7 +33,6 @@ _RUN = re.compile(
 _INTERPOLATED = re.compile(r"[{$]([A-Za-z_]\w*)")
 _CALLED = re.compile(r"(?<![\w.])(\w+)\(")
 _TOKEN = re.compile(rf"{STRING_OR_COMMENT.pattern}|\\?(?:\r\n|\r|\n)|[()\[\]{{}}]", re.DOTALL)
-_CONTINUATION = re.compile(r"\\(?:\r\n|\r|\n)")
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def _as_import(run: re.Match[str]) -> str | None:
 
 
 def _magic(written: str) -> Magic:
-    joined = _CONTINUATION.sub(" ", written)
+    joined = CONTINUATION.sub(" ", written)
     if _HELP.match(joined):
         return Magic(written, "print()")
     target = "" if joined.startswith(_ESCAPES) else _target(joined)
@@ -112,11 +111,12 @@ def _magic(written: str) -> Magic:
         magic = Magic(written, statement, target, wrapper[0])
         if _is_statement(statement) and (magic.gives_value or not target):
             return magic
-    if (run := _RUN.match(joined)) and (statement := _as_import(run) or ""):
-        return Magic(written, statement)
+    if (run := _RUN.match(joined)) and (as_import := _as_import(run)):
+        return Magic(written, as_import)
     # `!echo {flag}` reads a variable, which therefore has to stay.
-    # A function that `%lprun` calls has a caller that we cannot edit.
-    found = _INTERPOLATED.findall(command) + _CALLED.findall(command) * command.startswith("%")
+    found = _INTERPOLATED.findall(command)
+    if command.startswith("%"):  # A function that `%lprun` calls has a caller that we cannot edit.
+        found += _CALLED.findall(command)
     names = [name for name in found if name.isidentifier() and not keyword.iskeyword(name)]
     function = "get_ipython().getoutput" if target else "print"
     return Magic(written, f"{target}{function}({', '.join(names)})", target)
