@@ -1,14 +1,17 @@
 """Migrates the independent parts of a large tree side by side."""
 
-import multiprocessing
+from __future__ import annotations
+
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+    from multiprocessing.process import BaseProcess
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -27,7 +30,11 @@ def forked_map(
 
     A process for each item, and not a pool: ending it is much faster than freeing its trees.
     """
-    context = multiprocessing.get_context("fork")
+    # Slow to import, and most trees are one project.
+    from multiprocessing import get_context
+    from multiprocessing.connection import wait
+
+    context = get_context("fork")
     limit = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     waiting = list(enumerate(items))[::-1]
     running: dict[Any, tuple[int, BaseProcess]] = {}
