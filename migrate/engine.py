@@ -1,6 +1,8 @@
 """Runs a rewrite: analyse, plan, edit, check."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from . import codes
 from .analysis.availability import Availability
@@ -30,39 +32,52 @@ _PARTS_WORTH_FORKING = 3
 _CHECKING_STARTS_AT = 0.6  # of a part's time
 
 
-@room_to_recurse()
 def migrate(
     tree: Tree, options: Options, progress: Progress = lambda done: None, may_fork: bool = False
 ) -> Result:
-    # Syntax trees are big and all stay alive, so collecting meanwhile only costs time.
+    with room_to_recurse(), _collector_paused():
+        result = Result(findings=find_leftovers(tree))
+        for own in _migrate_parts(_parts_with_work(tree, options), options, progress, may_fork):
+            result.include(own)
+        changes = sorted(result.changes, key=lambda change: change.source.path)
+        return placed(Result(changes, sorted(result.setups), sorted(result.findings)), tree)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Syntax trees are big and all stay alive, so collecting meanwhile only costs time."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        result = Result(findings=find_leftovers(tree))
-        parts = independent_parts(tree) if _has_work(tree, options) else []
-        parts = [p for p in parts if _has_work(p, options) and any(map(p.is_target, p.files))]
-        total, done = sum(len(part.files) for part in parts), 0
-
-        def migrate_part(part: Tree) -> Result:
-            return _checked(
-                part, options, lambda own: progress((done + own * len(part.files)) / total)
-            )
-
-        if may_fork and len(parts) >= _PARTS_WORTH_FORKING and can_fork():
-            results = forked_map(lambda part: _checked(part, options, lambda own: None), parts)
-        else:
-            results = enumerate(map(migrate_part, parts))
-        for index, own in results:
-            result.include(own)
-            done += len(parts[index].files)
-            progress(done / total)
-            if done < total:
-                gc.collect(0)  # With the collector off, all that the part made is still young.
-        result.changes.sort(key=lambda change: change.source.path)
-        return placed(Result(result.changes, sorted(result.setups), sorted(result.findings)), tree)
+        yield
     finally:
         if was_collecting:
             gc.enable()
+
+
+def _migrate_parts(
+    parts: list[Tree], options: Options, progress: Progress, may_fork: bool
+) -> Iterator[Result]:
+    total, done = sum(len(part.files) for part in parts), 0
+
+    def migrate_part(part: Tree) -> Result:
+        return _checked(part, options, lambda own: progress((done + own * len(part.files)) / total))
+
+    if may_fork and len(parts) >= _PARTS_WORTH_FORKING and can_fork():
+        results = forked_map(lambda part: _checked(part, options, lambda own: None), parts)
+    else:
+        results = enumerate(map(migrate_part, parts))
+    for index, result in results:
+        yield result
+        done += len(parts[index].files)
+        progress(done / total)
+        if done < total:
+            gc.collect(0)  # With the collector off, all that the part made is still young.
+
+
+def _parts_with_work(tree: Tree, options: Options) -> list[Tree]:
+    parts = independent_parts(tree) if _has_work(tree, options) else []
+    return [p for p in parts if _has_work(p, options) and any(map(p.is_target, p.files))]
 
 
 def _has_work(tree: Tree, options: Options) -> bool:
@@ -72,6 +87,7 @@ def _has_work(tree: Tree, options: Options) -> bool:
 
 
 def _checked(tree: Tree, options: Options, progress: Progress) -> Result:
+    """Migrates one part, and retreats until its changes pass every check."""
     run = _Run(Project(tree), options)
     while True:
         result = run.result()
@@ -117,9 +133,8 @@ class _Run:
         changes = [Change(m.source, text) for m, text in texts.items() if text != m.source.text]
         is_target = self.project.tree.is_target
         fates = [f for f in self.fates if any(is_target(m.path) for m in f.setup.modules)]
-        findings = [f for f in plan.findings if is_target(f.path)] + [
-            fate.finding() for fate in fates
-        ]
+        findings = [f for f in plan.findings if is_target(f.path)]
+        findings += [fate.finding() for fate in fates]
         findings += reading_findings(self.project, changes)
         findings += self.left_alone.values()
         return Result(
@@ -153,12 +168,11 @@ class _Run:
         if faults or not changes:
             return faults
         tree = self.project.tree.with_texts({module.path: text for module, text in texts.items()})
-        again = {
-            change.source.path for change in _Run(Project(tree), self.options).result().changes
-        }
-        unstable = [module for module in texts if module.path in again] or (
-            list(texts) if again else []
-        )
+        again = {each.source.path for each in _Run(Project(tree), self.options).result().changes}
+        if not again:
+            return {}
+        # If it would only change other files, any of ours may be the cause.
+        unstable = [module for module in texts if module.path in again] or list(texts)
         return dict.fromkeys(unstable, "a second run would change the result again")
 
     def retreat(self, faults: dict[Module, str]) -> None:
