@@ -49,6 +49,7 @@ class Settings:
             value = getattr(self, key)
             if not isinstance(value, list | tuple) or not all(isinstance(v, str) for v in value):
                 raise ConfigurationError(f"`{key}` must be a list of strings, not {value!r}.")
+        # Called only for the errors that they raise.
         codes_named([*self.select, *self.ignore])
         _matcher(self.exclude)
 
@@ -168,10 +169,16 @@ def _matcher(patterns: Sequence[str], folder: Path | None = None) -> Callable[[s
         return lambda path: False
     from pathspec import GitIgnoreSpec  # Slow to import.
 
-    # A shell completes paths as ./old or /home/me/project/old, which Git would not take.
-    here = ("./", *([f"{folder.as_posix()}/"] if folder else []))
-    lines = [next((f"/{p[len(h) :]}" for h in here if p.startswith(h)), p) for p in patterns]
+    lines = [_anchored(pattern, folder) for pattern in patterns]
     try:
         return GitIgnoreSpec.from_lines(lines).match_file
     except (ValueError, re.error) as error:
         raise ConfigurationError(f"`exclude` has a malformed pattern: {error}") from None
+
+
+def _anchored(pattern: str, folder: Path | None) -> str:
+    """A shell completes paths as ./old or /home/me/project/old, which Git would write as /old."""
+    for prefix in ["./", f"{folder.as_posix()}/"] if folder else ["./"]:
+        if pattern.startswith(prefix):
+            return "/" + pattern.removeprefix(prefix)
+    return pattern

@@ -118,8 +118,11 @@ def _all_clear(setup: SetupResult, differs: bool, has_tasks: bool) -> Iterator[E
     if setup.outcome == "manual":
         yield Entry(Rank.ALL_CLEAR, "A setup is migrated whole, so none of this one changed.\n")
         return
-    absent = ["No difference in behaviour is reported."] * (not differs)
-    absent += ["Nothing of this setup is left to migrate by hand."] * (not has_tasks)
+    absent = []
+    if not differs:
+        absent.append("No difference in behaviour is reported.")
+    if not has_tasks:
+        absent.append("Nothing of this setup is left to migrate by hand.")
     if absent:
         yield Entry(Rank.ALL_CLEAR, " ".join(absent) + "\n")
 
@@ -186,5 +189,5 @@ def _message(finding: Finding) -> str:
 
 def _is_difference(finding: Finding) -> bool:
     """Other notes ask for a check or a clean-up."""
-    is_about_behaviour = finding.code[3] == "2" or finding.code == codes.SYNC_BN_PARAMETERS.id
+    is_about_behaviour = finding.code.startswith(("AMP2", codes.SYNC_BN_PARAMETERS.id))
     return finding.outcome == "note" and is_about_behaviour

@@ -22,7 +22,8 @@ _PLAIN = re.compile(r"(?!.*(www\.|gh-\d))[a-z0-9]+([-'.][a-z0-9]+)*", re.IGNOREC
 def code(text: str) -> str:
     text = neutralise(text)
     ticks = "`" * (_most_backticks(text) + 1)
-    padding = " " * (text.strip(" ") != "" and text.strip("` ") != text)
+    # Markdown strips one space from each end of a span, unless it is all spaces.
+    padding = " " if text.strip(" ") and text.strip("` ") != text else ""
     return f"{ticks}{padding}{text}{padding}{ticks}"
 
 

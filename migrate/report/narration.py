@@ -175,7 +175,7 @@ def _shim_imports(setup: SetupResult, places: Places) -> Iterator[str]:
 def _described(title: str, items: list[str], why: str) -> str:
     if len(items) == 1:
         return f"**{title}:** {items[0]}. {why}"
-    return "\n  - ".join([f"**{title}.** {why}", *_first(items)])
+    return "\n  - ".join([f"**{title}.** {why}", *_abridged(items)])
 
 
 def _quoted(found: list[tuple[str, Path, NewLine]], places: Places) -> list[str]:
@@ -191,11 +191,12 @@ def _quoted(found: list[tuple[str, Path, NewLine]], places: Places) -> list[str]
         return f"{code(function)} ({place})" if function else place
 
     return [
-        f"{code(quote)} in {listing(_first([where(*at, lines) for at, lines in homes.items()]))}"
+        f"{code(quote)} in {listing(_abridged([where(*at, lines) for at, lines in homes.items()]))}"
         for quote, homes in by_quote.items()
     ]
 
 
-def _first(items: list[str]) -> list[str]:
-    more = [f"{len(items) - _MOST_PLACES} more"] * (len(items) > _MOST_PLACES)
-    return items[:_MOST_PLACES] + more
+def _abridged(items: list[str]) -> list[str]:
+    if len(items) <= _MOST_PLACES:
+        return items
+    return [*items[:_MOST_PLACES], f"{len(items) - _MOST_PLACES} more"]

@@ -105,7 +105,8 @@ def read_cell(text: str, language: str) -> CodeCell:
         if magic := _CELL_MAGIC.match(line):
             name, arguments = magic.groups()
             if name not in PYTHON_CELL_MAGICS:
-                target = "".join(arguments.split()[-1:]).strip("\"'") * (name in _WRITES_FILE)
+                last_argument = "".join(arguments.split()[-1:]).strip("\"'")
+                target = last_argument if name in _WRITES_FILE else ""
                 in_process = name not in FOREIGN_CELL_MAGICS
                 return cell.hide(Hidden(number, text, f"is under `%%{name}`", in_process, target))
             cell.header = number

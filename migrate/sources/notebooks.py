@@ -64,9 +64,8 @@ class Notebook(SourceFile):
         source, cell, row, _ = self.origins[line - 1]
         if row.text is not None:
             column += len(cell.margin)
-            if row.magic and column > len(row.text) - len(row.text.lstrip()) + len(
-                row.magic.target
-            ):
+            indent = len(row.text) - len(row.text.lstrip())
+            if row.magic and column > indent + len(row.magic.target):
                 column += len(row.magic.wrapper)
         offset = source.offset_of(row.line, column)
         start = max(self.document.rfind(end, 0, offset) for end in "\r\n") + 1

@@ -18,13 +18,13 @@ _CHECKOUT_FILES = ("README.md", "README.rst", "LICENSE", "requirements.txt", ".g
 def project_root(path: Path) -> Path:
     folder = path if path.is_dir() else path.parent
     ancestors = list(takewhile(lambda each: not is_shared(each), [folder, *folder.parents]))
-    enclosed = _is_installed(folder)
-    root = (
-        None if enclosed else _nearest(ancestors, [".git"]) or _nearest(ancestors, _PROJECT_FILES)
-    )
+    is_installed = _is_installed(folder)
+    root = None
+    if not is_installed:
+        root = _nearest(ancestors, [".git"]) or _nearest(ancestors, _PROJECT_FILES)
     if root and reaches(root, folder):
         return root
-    if enclosed or root:
+    if is_installed or root:
         # The project around it does not count this folder as its own code.
         return folder if path == folder else _top_package(ancestors) or folder
     package = _top_package(ancestors)
