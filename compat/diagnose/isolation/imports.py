@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from . import journal
+from .paths import is_under
 
 
 def redirect(project: str, sandbox: str) -> None:
@@ -30,7 +31,7 @@ class _CopyFinder:
         if not path or not os.path.isabs(path):
             return None
         real = os.path.realpath(path)
-        if not os.path.join(real, "").startswith(os.path.join(self._project, "")):
+        if not is_under(real, self._project):
             return None
         copy = self._sandbox + real
         # A virtual environment inside the project is only linked.

@@ -14,6 +14,7 @@ import sys
 from typing import Any
 
 from . import journal
+from .paths import is_under
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 # The positions of the paths that an event changes, each with that of its `dir_fd`.
@@ -32,10 +33,6 @@ _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
 
 def guard(settings: dict[str, Any]) -> None:
     sys.addaudithook(_Guard(settings).hear)
-
-
-def _is_under(path: str, folder: str) -> bool:
-    return os.path.join(path, "").startswith(os.path.join(folder, ""))
 
 
 class _Guard:
@@ -57,7 +54,7 @@ class _Guard:
             if event != "os.rmdir" or args[1] in (None, -1):
                 self._before_change(args[0], follows=True)
         elif event == "os.chdir" and not isinstance(args[0], int):
-            self._unlink_along(os.path.abspath(os.fsdecode(args[0])), truncates=False)
+            self._copy_links_along(os.path.abspath(os.fsdecode(args[0])), truncates=False)
         elif event in ("os.system", "subprocess.Popen"):
             self._before_command(args[0 if event == "os.system" else 1])
 
@@ -67,16 +64,16 @@ class _Guard:
         words = re.findall(r">|[^\s'\";&|<>]+", " ".join(map(os.fsdecode, parts)))
         if not _FILE_COMMANDS.isdisjoint(map(os.path.basename, words)):
             for word in words:
-                self._unlink_along(os.path.abspath(word), truncates=False)
+                self._copy_links_along(os.path.abspath(word), truncates=False)
 
     def _before_change(self, name: Any, *, follows: bool, truncates: bool = False) -> None:
         if not isinstance(name, str | bytes | os.PathLike):
             return
         path = os.path.abspath(os.fsdecode(name))
-        if _is_under(path, "/dev"):
+        if is_under(path, "/dev"):
             return
         target = path if follows else os.path.dirname(path)
-        self._unlink_along(target, truncates)
+        self._copy_links_along(target, truncates)
         real = os.path.realpath(target)
         real = real if follows else os.path.join(real, os.path.basename(path))
         if not self._may_change(real):
@@ -84,19 +81,19 @@ class _Guard:
             raise PermissionError(f"ampmigrate verify does not let the script change {real}")
 
     def _may_change(self, path: str) -> bool:
-        if self._settings["allow_writes"] or any(_is_under(path, each) for each in self._free):
+        if self._settings["allow_writes"] or any(is_under(path, each) for each in self._free):
             return True
-        if _is_under(path, self._settings["project"]):
+        if is_under(path, self._settings["project"]):
             return False
         if path.startswith(os.path.join(os.path.realpath(os.path.expanduser("~")), ".")):
             return True  # Libraries keep their caches and settings there.
-        is_temporary = any(_is_under(path, os.path.realpath(each)) for each in _TEMPORARY_FOLDERS)
+        is_temporary = any(is_under(path, os.path.realpath(each)) for each in _TEMPORARY_FOLDERS)
         is_older = os.path.lexists(path) and os.lstat(path).st_ctime < self._settings["started"]
         return is_temporary and not is_older
 
-    def _unlink_along(self, path: str, truncates: bool) -> None:
+    def _copy_links_along(self, path: str, truncates: bool) -> None:
         sandbox = self._settings["sandbox"]
-        if not _is_under(path, sandbox):
+        if not is_under(path, sandbox):
             return
         current = sandbox
         for part in os.path.relpath(path, sandbox).split(os.sep):
@@ -104,10 +101,10 @@ class _Guard:
             if not os.path.islink(current):
                 continue
             target = os.path.normpath(os.path.join(os.path.dirname(current), os.readlink(current)))
-            if not _is_under(target, self._scratch):
+            if not is_under(target, self._scratch):
                 self._replace_link(current, truncates)
             elif os.path.exists(current):
-                self._unlink_along(target, truncates)
+                self._copy_links_along(target, truncates)
 
     def _replace_link(self, link: str, truncates: bool) -> None:
         with open(os.path.join(self._scratch, "lock"), "w") as lock:

@@ -65,51 +65,57 @@ class Recorder(events.Listener):
 
     def after_step(self, step: events.Step) -> None:
         with self._unobserved():
-            params = step.params()
-            weights = sketch(params)[0]
+            weights = sketch(step.params())[0]
             change = [new - old for new, old in zip(weights, self._weights, strict=True)]
             # GradScaler refuses a step without gradients, so a migration may leave one out.
             if not (self._has_gradients or step.skipped or any(change)):
                 return
-            gradient, norms = self._gradients or sketch([param.grad for param in params])
-            if not any(each is step.optimizer for each in self._optimizers):
-                self._optimizers.append(step.optimizer)
-            journal.write(
-                "step",
-                optimizer=[each is step.optimizer for each in self._optimizers].index(True),
-                optimizer_type=type(step.optimizer).__name__,
-                shapes=[list(param.shape) for param in params],
-                device=params[0].device.type,
-                half_weights=any(param.dtype in HALF_DTYPES for param in params),
-                hyperparameters=self._hyperparameters,
-                uses_grad_scaler=self._uses_grad_scaler,
-                through_scaler=step.scaler is not None,
-                backward_after_unscale=self._backwards_at_unscale
-                not in (None, len(self._backwards)),
-                skipped=step.skipped,
-                losses=[each["loss"] for each in self._backwards],
-                scales=[each["scale"] for each in self._backwards],
-                weights=self._weights,
-                gradient=gradient,
-                gradient_norms=norms,
-                change=change,
-                operations=self._operations.take(),
-                where=journal.project_line(),
-            )
+            self._write_step(step, change)
         self._backwards, self._backwards_at_unscale = [], None
-        self._count += 1
-        rank, world_size = _place_among_ranks()
-        if self._count == 1:
-            name = journal.process_name() if rank is None else f"rank {rank}"
-            redirected = getattr(sys.modules.get("apex"), "__name__", "apex") != "apex"
-            journal.write("trainer", name=name, world_size=world_size, redirected=redirected)
-        if self._count == self._limit:
-            journal.write("end", stopped=True, operations=[])
-            _wait_for_ranks(world_size)
-            stop_now()
+        self._count_step()
 
     def finish(self, error: BaseException | None) -> None:
         journal.write("end", stopped=False, operations=self._operations.take())
+
+    def _write_step(self, step: events.Step, change: list[float]) -> None:
+        params = step.params()
+        gradient, norms = self._gradients or sketch([param.grad for param in params])
+        if not any(each is step.optimizer for each in self._optimizers):
+            self._optimizers.append(step.optimizer)
+        journal.write(
+            "step",
+            optimizer=[each is step.optimizer for each in self._optimizers].index(True),
+            optimizer_type=type(step.optimizer).__name__,
+            shapes=[list(param.shape) for param in params],
+            device=params[0].device.type,
+            half_weights=any(param.dtype in HALF_DTYPES for param in params),
+            hyperparameters=self._hyperparameters,
+            uses_grad_scaler=self._uses_grad_scaler,
+            through_scaler=step.scaler is not None,
+            backward_after_unscale=self._backwards_at_unscale not in (None, len(self._backwards)),
+            skipped=step.skipped,
+            losses=[each["loss"] for each in self._backwards],
+            scales=[each["scale"] for each in self._backwards],
+            weights=self._weights,
+            gradient=gradient,
+            gradient_norms=norms,
+            change=change,
+            operations=self._operations.take(),
+            where=journal.project_line(),
+        )
+
+    def _count_step(self) -> None:
+        """The first step announces this process as a trainer, and the last one ends it."""
+        self._count += 1
+        rank, local_ranks = _place_among_ranks()
+        if self._count == 1:
+            name = journal.process_name() if rank is None else f"rank {rank}"
+            redirected = getattr(sys.modules.get("apex"), "__name__", "apex") != "apex"
+            journal.write("trainer", name=name, world_size=local_ranks, redirected=redirected)
+        if self._count == self._limit:
+            journal.write("end", stopped=True, operations=[])
+            _wait_for_ranks(local_ranks)
+            stop_now()
 
     def _before_inner_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> None:
         """The innermost optimizer sees the gradients after every unscaling, right or wrong."""
@@ -173,18 +179,19 @@ def _hyperparameters(group: dict[str, Any]) -> dict[str, list[float]]:
 
 
 def _place_among_ranks() -> tuple[int | None, int]:
+    """This process's rank, and the number of ranks on this machine."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         world_size = torch.distributed.get_world_size()
         return torch.distributed.get_rank(), int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
     return None, 1
 
 
-def _wait_for_ranks(world_size: int) -> None:
+def _wait_for_ranks(local_ranks: int) -> None:
     """A rank that left early would break the others' last collective."""
     folder = journal.settings()["records"]
     open(os.path.join(folder, f"{os.getpid()}.done"), "w").close()
     deadline = time.monotonic() + _WAIT_FOR_RANKS_SECONDS
     while time.monotonic() < deadline:
-        if sum(name.endswith(".done") for name in os.listdir(folder)) >= world_size:
+        if sum(name.endswith(".done") for name in os.listdir(folder)) >= local_ranks:
             return
         time.sleep(0.05)
