@@ -70,13 +70,7 @@ class Pooling:
         self._x = _axis(rois[:, 1], rois[:, 3], bins, shifts[:, :, 0], width, settings)
         self._y = _axis(rois[:, 2], rois[:, 4], bins[:, None], shifts[:, :, 1], height, settings)
 
-        groups = settings.group_size
-        cells = bins * groups // size
-        classes = torch.arange(self._classes, device=input.device)[:, None, None]
-        maps = rois[:, 0].long()[:, None, None, None] * self._classes + classes
-        maps = (maps * groups + cells[:, None]) * groups + cells
-        lines = (maps[..., None] * height + self._y.pixels) * width
-        self._rows = (lines[..., :, None] + self._x.pixels[..., None, :]).flatten(-2).flatten(0, 3)
+        self._rows = self._rows_read(rois[:, 0].long(), bins)
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The averages, and the number of samples in each."""
@@ -97,6 +91,16 @@ class Pooling:
             self._input_gradient(shares) if needs[0] else None,
             self._trans_gradient(shares) if needs[1] and not self._settings.no_trans else None,
         )
+
+    def _rows_read(self, images: Tensor, bins: Tensor) -> Tensor:
+        """For each bin of each RoI and class, the rows of `_table` that it sums."""
+        groups, (height, width) = self._settings.group_size, self._input.shape[2:]
+        cells = bins * groups // self._settings.pooled_size
+        classes = torch.arange(self._classes, device=bins.device)[:, None, None]
+        maps = images[:, None, None, None] * self._classes + classes
+        maps = (maps * groups + cells[:, None]) * groups + cells
+        lines = (maps[..., None] * height + self._y.pixels) * width
+        return (lines[..., :, None] + self._x.pixels[..., None, :]).flatten(-2).flatten(0, 3)
 
     def _input_gradient(self, shares: Tensor) -> Tensor:
         """The forward sum transposed: each pixel gathers from the bins that read it."""

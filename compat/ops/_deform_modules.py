@@ -70,7 +70,8 @@ class DCNv2(nn.Module):
 class DCN(DCNv2):
     """A `DCNv2` that predicts its own offsets and mask, in fp32.
 
-    With `extra_offset_mask` (FaPN), the input is `[features, source of the offsets]`.
+    With `extra_offset_mask` (FaPN), the input is `[features, source of the offsets]`. FaPN also
+    passes `main_path`, which is not read.
     """
 
     _version = 2  # The extension's checkpoints have 1.

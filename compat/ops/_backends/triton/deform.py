@@ -47,13 +47,14 @@ def deform_backward(
     geometry: Geometry,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    if needs[0]:
+    needs_input, needs_offset, needs_weight, needs_mask = needs
+    if needs_input:
         _alert_not_deterministic()
-    sampler = _Sampler(input, offset, weight, mask, geometry, copies=2 if needs[0] else 1)
-    d_input = input.new_empty(input.shape) if needs[0] else None
-    d_offset = offset.new_empty(offset.shape) if needs[1] else None
-    d_weight = weight.new_zeros(weight.shape) if needs[2] else None
-    d_mask = mask.new_empty(mask.shape) if needs[3] and mask is not None else None
+    sampler = _Sampler(input, offset, weight, mask, geometry, copies=2 if needs_input else 1)
+    d_input = input.new_empty(input.shape) if needs_input else None
+    d_offset = offset.new_empty(offset.shape) if needs_offset else None
+    d_weight = weight.new_zeros(weight.shape) if needs_weight else None
+    d_mask = mask.new_empty(mask.shape) if needs_mask and mask is not None else None
     filters = sampler.filters
 
     for images in sampler.plan.images:
@@ -68,7 +69,9 @@ def deform_backward(
             if any(wanted is not None for wanted in (d_input, d_offset, d_mask)):
                 with tf32_off():
                     torch.bmm(filters.mT, d_product, out=columns)
-            sampler.run(source, images, rows, d_source, d_offset, d_mask, write_columns=needs[2])
+            sampler.run(
+                source, images, rows, d_source, d_offset, d_mask, write_columns=needs_weight
+            )
             if d_weight is not None:
                 with tf32_off():
                     d_weight.view(filters.shape).baddbmm_(d_product, columns.mT)
