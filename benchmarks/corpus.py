@@ -70,7 +70,7 @@ def judge(result: Result, tree: Tree, measurement: Measurement) -> None:
             finding.code for finding in result.findings if finding.outcome in ("shim", "manual")
         )
     rewritten = tree.with_texts({change.source.path: change.text for change in result.changes})
-    written = {each.source.path: each.source.encode(each.text) for each in result.changes}
+    written = {each.source.path: each.content for each in result.changes}
     measurement.apex_after = imports_apex(tree, written)
     for change in result.changes:
         path = change.source.path

@@ -14,7 +14,7 @@ import click
 from ..configuration import Settings
 from ..job import Job
 from ..report import Context, patch_base, render_diff, render_report, style_diff
-from ..report.display import neutralise, wants_colour
+from ..report.display import encodable, neutralise, wants_colour
 from ..results import Result
 from ..sources import settled, write_changes
 from .failures import failing_with_nothing_written
@@ -45,7 +45,7 @@ def rewrite_paths(paths: Sequence[Path], settings: Settings, output: Output) -> 
         if not output.rewrites:
             _print(report, to_stderr=output.diff)
             return output.exit_status(result)
-        write_changes(result.changes, (tree.root for tree in job.trees))
+        write_changes(result.changes, job.roots)
     # The files have changed, so a failure to print must not turn into "nothing was written".
     with suppress(OSError, KeyboardInterrupt):
         _print(report, to_stderr=False)
@@ -60,8 +60,7 @@ def rewrite_stdin(filename: Path | None, settings: Settings, output: Output) -> 
         job = Job.for_content(content, filename or Path("-"), settings, alone=filename is None)
         result, report = _prepare(job, output, to_stderr)
         if output.rewrites:
-            rewritten = (change.source.encode(change.text) for change in result.changes)
-            _emit(next(rewritten, content), to_stderr=False)
+            _emit(result.changes[0].content if result.changes else content, to_stderr=False)
         _print(report, to_stderr=to_stderr)
     return output.exit_status(result)
 
@@ -75,7 +74,7 @@ def _prepare(job: Job, output: Output, report_to_stderr: bool) -> tuple[Result, 
     context = Context(cwd, job.options, output.rewrites, colour)
     report = render_report(output.report_format, result, context)
     if output.diff:
-        base = patch_base(result.changes, cwd, (tree.root for tree in job.trees))
+        base = patch_base(result.changes, cwd, job.roots)
         _print_patch(render_diff(result.changes, base))
         if base != cwd and output.report_format == "text":
             report += f"Apply the patch in {neutralise(str(base))}\n"
@@ -94,9 +93,7 @@ def _print_patch(patch: bytes) -> None:
 
 
 def _print(text: str, *, to_stderr: bool) -> None:
-    encoding = (sys.stderr if to_stderr else sys.stdout).encoding or "utf-8"
-    printable = text.encode(encoding, "backslashreplace").decode(encoding)
-    _emit(printable, to_stderr=to_stderr)
+    _emit(encodable(text, sys.stderr if to_stderr else sys.stdout), to_stderr=to_stderr)
 
 
 def _emit(output: str | bytes, *, to_stderr: bool) -> None:

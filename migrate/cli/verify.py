@@ -107,6 +107,7 @@ def verify(
       2  no verdict: wrong usage, a crash, a hang, no step, or too much noise
     """
     from ..configuration import Settings
+    from ..report.display import encodable
     from ..verification import reports, verifying
     from ..verification.plot import render_svg
     from ..verification.running import Program
@@ -139,8 +140,7 @@ def verify(
             report = reports.render_markdown(verdict, shlex.join([script, *args]))
         else:
             report = reports.render_text(verdict)
-        encoding = sys.stdout.encoding or "utf-8"
-        click.echo(report.encode(encoding, "backslashreplace").decode(encoding), nl=False)
+        click.echo(encodable(report, sys.stdout), nl=False)
     if plot and verdict.rows:
         try:
             plot.write_text(render_svg(verdict), encoding="utf-8")

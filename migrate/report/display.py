@@ -29,6 +29,12 @@ def neutralise(text: str) -> str:
     )
 
 
+def encodable(text: str, stream: TextIO) -> str:
+    """With escapes for the characters that the stream's encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def message_with_cell(finding: Finding) -> str:
     """For formats whose positions can only point into a notebook's JSON."""
     cell = f"cell {finding.cell.number}, line {finding.cell.line}: " if finding.cell else ""

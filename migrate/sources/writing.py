@@ -77,7 +77,7 @@ def write_changes(changes: Iterable[Change], roots: Iterable[Path] = ()) -> None
 def _prepare(change: Change) -> _Replacement:
     source = change.source
     try:
-        new = source.encode(change.text)
+        new = change.content
     except UnicodeEncodeError as error:
         problem = f"{source.path}: the new text cannot be encoded as {source.encoding}"
         raise WriteError(f"{problem}\nNothing was written.") from error
