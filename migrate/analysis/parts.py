@@ -12,9 +12,37 @@ from .project import Project
 from .setups import clusters
 
 _OWN_PROJECT = ("readme", "license", "setup.", "pyproject.", "requirements")
+_MOST_PROGRAMS = 40  # files that call `initialize`; the most seen in one project is 16
 
 
 def independent_parts(tree: Tree) -> list[Tree]:
+    return [each for part in _by_top_folder(tree) for each in _by_program(part)]
+
+
+def _by_program(tree: Tree) -> list[Tree]:
+    """Splits a collection of programs, such as a model zoo, however deep they lie."""
+    programs = [path for path in tree.files if b"amp.initialize" in tree.raw(path)]
+    if len(programs) <= _MOST_PROGRAMS:
+        return [tree]
+    homes, project = {path.parent for path in programs}, Project(tree)
+
+    def home_of(path: Path) -> Path:
+        # A program may load what lies below its folder by ways that no import shows.
+        return next((folder for folder in path.parents if folder in homes), path.parent)
+
+    files: dict[Path, list[Path]] = defaultdict(list)
+    imports: dict[Path, set[Path]] = defaultdict(set)
+    for path in tree.files:
+        files[home_of(path)].append(path)
+        imports[home_of(path)].update(map(home_of, project.imported_by(path)))
+    groups = clusters(files, lambda first, second: second in imports[first])
+    return [
+        tree.part([*tree.other_files, *(path for home in group for path in files[home])])
+        for group in groups
+    ]
+
+
+def _by_top_folder(tree: Tree) -> list[Tree]:
     folders: dict[str, list[Path]] = defaultdict(list)
     marked = set()
     depth = len(tree.root.parts)
