@@ -5,7 +5,7 @@ import re
 
 from .. import codes
 from ..analysis.events import Act
-from ..analysis.modules import scope_of
+from ..analysis.modules import Scope, scope_of
 from ..analysis.passes import Effect, Kind
 from ..analysis.precision import Precision
 from ..analysis.slices import Slice, slice_of
@@ -42,6 +42,14 @@ def loss_slices(context: Context, schedule: Schedule | None) -> dict[ast.AST, Sl
             context.passes, (argument(call, 0, "loss") if scaled else receiver(call)) or call
         )
     return found
+
+
+def _only_repackages(function: Scope) -> bool:
+    """As a helper does that detaches a hidden state: it computes nothing that autocast casts."""
+    harmless = {function.name, "detach", "isinstance", "type", "tuple", "list", "items"}
+    names = {last_name(call.func) for call in find(ast.Call, *function.body)}
+    computes = any(find(kind, *function.body) for kind in (ast.BinOp, ast.AugAssign))
+    return "detach" in names and names <= harmless and not computes
 
 
 class Demand:
@@ -143,6 +151,8 @@ class Demand:
             return Effect.TRAINS not in self.effects(call)
         name = last_name(call.func)
         callees = self.context.flow.calls.callees(call)
+        if callees and all(_only_repackages(site.callee) for site in callees):
+            return False
         if self.passes.kind(call) is not None or (callees and (training or "loss" in name.lower())):
             operands = arguments(call)
         elif training and self.passes.is_torch_op(call) and name in NEED_FP32 | LOWERED:
