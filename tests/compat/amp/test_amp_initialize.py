@@ -191,6 +191,7 @@ def test_a_data_parallel_replica_runs_its_own_weights():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripted_model_at_o2():
     model, optimizer = initialized("O2", lambda: torch.jit.script(nn.Linear(8, 4)))
     losses = train(model, optimizer, 5)

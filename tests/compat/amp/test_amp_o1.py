@@ -346,6 +346,7 @@ def test_a_registered_cast_wins_over_the_built_in_one():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_models_still_script_and_pickle_without_the_shim():
     model, _ = initialized("O1")
     layer = nn.TransformerEncoderLayer(4, 2, 4, activation="gelu")
