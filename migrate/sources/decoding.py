@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..results import Cell
-from .lexing import STRAY_BYTE, STRING_OR_COMMENT, line_at
+from .lexing import STRAY_BYTE, STRING_OR_COMMENT, line_at, split_lines
 
 _KEEP_BYTES = "surrogateescape"
 _WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
@@ -66,8 +66,7 @@ class SourceFile:
 
     @cached_property
     def lines(self) -> list[str]:
-        # Not str.splitlines, which also breaks at form feeds and so counts lines unlike Python.
-        return re.split(r"\r\n|\r|\n", self.text)
+        return split_lines(self.text)
 
 
 def decode_source(path: Path, data: bytes, encoding: str | None = None) -> SourceFile:
@@ -79,7 +78,11 @@ def decode_source(path: Path, data: bytes, encoding: str | None = None) -> Sourc
     if b"\0" in body:
         line = len(body[: body.index(b"\0") + 1].splitlines())
         raise UnreadableSource(path, line, "it contains a NUL byte; save it as UTF-8 text")
-    is_python, encoding = encoding is None, encoding or _declared_encoding(path, body)
+    is_python = encoding is None
+    try:
+        encoding = encoding or declared_encoding(body)
+    except SyntaxError as error:
+        raise UnreadableSource(path, 1, error.msg) from None
     if bom and encoding != "utf-8":
         raise UnreadableSource(path, 1, f"it declares {encoding} but starts with a UTF-8 BOM")
     try:
@@ -105,11 +108,11 @@ def _refuse_stray_bytes(source: SourceFile, except_in_comments: bool) -> None:
         raise UnreadableSource(source.path, line_at(text, stray.start()), reason)
 
 
-def _declared_encoding(path: Path, body: bytes) -> str:
+def declared_encoding(body: bytes) -> str:
+    """That of the coding line, or UTF-8. Raises SyntaxError for one that Python does not know."""
     # Masking non-ASCII bytes leaves them to the real decoder, which can name their line.
-    lines = (line.decode("ascii", "replace").encode() for line in body.splitlines(keepends=True))
+    lines = (re.sub(rb"[\x80-\xff]", b"?", line) for line in body.splitlines(keepends=True))
     try:
-        encoding, _ = tokenize.detect_encoding(lambda: next(lines, b""))
-    except SyntaxError as error:
-        raise UnreadableSource(path, 1, error.msg) from None
-    return encoding
+        return tokenize.detect_encoding(lambda: next(lines, b""))[0]
+    except (LookupError, UnicodeError) as error:  # Newer Pythons try the codec on those lines.
+        raise SyntaxError(str(error)) from None

@@ -6,6 +6,7 @@ from ampmigrate.sources import Tree, UnreadableSource, find_trees
 
 BOM = codecs.BOM_UTF8
 READABLE = {
+    "gbk on the coding line": ("# coding: gbk 中\n".encode("gbk"), "# coding: gbk 中\n"),
     "empty": (b"", ""),
     "utf-8": ("é = 1\n".encode(), "é = 1\n"),
     "bom": (BOM + b"x = 1\n", "x = 1\n"),
