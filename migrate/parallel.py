@@ -43,7 +43,9 @@ def forked_map(
             while waiting and len(running) < limit:
                 index, item = waiting.pop()
                 reader, writer = context.Pipe(duplex=False)
-                process = context.Process(target=_answer, args=(work, item, writer))
+                process = context.Process(
+                    target=_answer, args=(work, item, writer, [reader, *running])
+                )
                 process.start()
                 writer.close()
                 running[reader] = index, process
@@ -58,8 +60,12 @@ def forked_map(
             worker.join()
 
 
-def _answer(work: Callable[[Item], Answer], item: Item, writer: Connection) -> None:
+def _answer(
+    work: Callable[[Item], Answer], item: Item, writer: Connection, readers: list[Any]
+) -> None:
     try:
+        for reader in readers:  # Held open, they would block an orphan's write for ever.
+            reader.close()
         writer.send(work(item))
     finally:
         os._exit(0)  # After a failure too: the parent then does the work, and sees the error.
