@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tokenize
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from .options import Device, Dtype, Strategy
 from .report import patch_base, render_diff
 from .results import Finding, Result, SetupResult
 from .sources import Tree, settled, write_changes
+from .sources.decoding import declared_encoding
 
 
 class Migration:
@@ -35,26 +35,24 @@ class SourceMigration(Migration):
     def __init__(self, job: Job, original: str, encoding: str) -> None:
         super().__init__(job)
         changes = self._result.changes
-        self.source: str = (
-            changes[0].source.encode(changes[0].text).decode(encoding) if changes else original
-        )
+        self.source: str = changes[0].content.decode(encoding) if changes else original
 
 
 class TreeMigration(Migration):
     @property
     def changes(self) -> dict[Path, bytes]:
         """The new content of each file that changes."""
-        return {each.source.path: each.source.encode(each.text) for each in self._result.changes}
+        return {each.source.path: each.content for each in self._result.changes}
 
     def diff(self) -> bytes:
         """The patch that `ampmigrate rewrite --diff` prints."""
-        changes, roots = self._result.changes, (tree.root for tree in self._job.trees)
-        return render_diff(changes, patch_base(changes, Path.cwd(), roots))
+        changes = self._result.changes
+        return render_diff(changes, patch_base(changes, Path.cwd(), self._job.roots))
 
     def write(self) -> None:
         """Write every file, or raise `WriteError` and write none."""
         with settled(self._job.trees, writes=True):
-            write_changes(self._result.changes, (tree.root for tree in self._job.trees))
+            write_changes(self._result.changes, self._job.roots)
 
 
 def rewrite_source(
@@ -71,7 +69,7 @@ def rewrite_source(
     No file is read, so code that is one part of a project belongs in `rewrite_tree`.
     """
     settings = Settings(device, dtype, strategy, extensions)
-    path, encoding = Path(filename), _declared_encoding(source)
+    path, encoding = Path(filename), _encoding_of(source)
     tree = Tree(path.parent, [], targets=[]).with_only_target(
         path, source.encode(encoding, "surrogatepass")
     )
@@ -98,8 +96,7 @@ def rewrite_tree(
         return TreeMigration(job)
 
 
-def _declared_encoding(source: str) -> str:
-    lines = iter(source.encode("ascii", "replace").splitlines(keepends=True))
+def _encoding_of(source: str) -> str:
     with suppress(SyntaxError):  # An unknown encoding becomes a finding.
-        return tokenize.detect_encoding(lambda: next(lines, b""))[0]
+        return declared_encoding(source.encode("ascii", "replace"))
     return "utf-8"
