@@ -48,7 +48,7 @@ def test_a_collapse_is_followed_past_the_limit_and_ends_the_run(tmp_path):
     source = LOOP.replace("8.0", "64.0").replace(".square().mean()", ".mean() * 1e9")
     done = examine(tmp_path, source, "--steps=2", "--format=json")
     report = json.loads(done.stdout)
-    assert (done.returncode, report["steps"], report["skipped_steps"]) == (1, 7, 7)
+    assert (done.returncode, report["steps"], report["skipped_steps"]) == (1, 15, 15)  # 64 to 1/256
     assert [finding["kind"] for finding in report["findings"]] == ["scale-collapse"]
 
 
@@ -63,7 +63,8 @@ def test_each_rank_of_torchrun_is_watched(tmp_path):
 
 
 def test_a_dtype_error_that_the_script_only_logs_is_found(tmp_path):
-    source = f"import sys, torch\ntry:\n    with torch.no_grad(): {MIXED}\nexcept Exception:\n    sys.exit(3)"
+    source = f"import sys, torch\ntry:\n    with torch.no_grad(): {MIXED}\n"
+    source += "except Exception:\n    sys.exit(3)"
     done = examine(tmp_path, source)
     assert done.returncode == 1
     assert "aten.addmm at train.py:3" in done.stdout
@@ -102,10 +103,13 @@ def test_the_block_leaves_torch_as_it_found_it(capsys):
     assert [operand.name for operand in report.findings[0].operands if operand.odd] == ["mat1"]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
 def test_compiled_and_scripted_code_trains_as_without_doctor():
+    script = getattr(torch.jit, "script", lambda module: module)  # Newer releases have none.
+
     def train():
         torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.jit.script(torch.nn.GELU()))
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), script(torch.nn.GELU()))
         optimizer = torch.optim.Adam(model.parameters())
         for _ in range(3):
             torch.compile(model, backend="eager")(torch.randn(3, 4)).sum().backward()

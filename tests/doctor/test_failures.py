@@ -9,7 +9,7 @@ import sys
 import sysconfig
 
 import pytest
-
+import torch
 from tests.doctor.examples import EXAMPLES, assert_healthy, install, launch
 from tests.support.projects import rewrite
 from tests.support.running import run_command
@@ -25,6 +25,17 @@ class Failure:
         lines = enumerate(self.source.splitlines(), 1)
         return next((f"train.py:{n}" for n, text in lines if text.endswith(f"# {marker}")), None)
 
+    def assert_ended_as_expected(self, outcome):
+        assert str(outcome.raised) in self.expected.get("raises", "None").split(" | "), (
+            outcome.traceback
+        )
+
+    def as_parameter(self):
+        last = self.expected.get("up to torch")
+        is_cured = last is not None and torch.__version__ >= f"{last}.99"
+        skip = pytest.mark.skipif(is_cured, reason=f"torch only fails so up to {last}")
+        return pytest.param(self.name, marks=skip)
+
     def mended(self):
         old, new = self.expected["mend"].split(" => ")
         docstring, code = self.source.partition("# expect")[0].split("\n", 1)
@@ -35,7 +46,7 @@ class Failure:
 FAILURES = {path.stem: Failure(path) for path in sorted(EXAMPLES.glob("failures/*.py"))}
 MENDABLE = [name for name, failure in FAILURES.items() if "mend" in failure.expected]
 # A `with` block does not reach into other processes.
-IN_PROCESS = [name for name in FAILURES if name != "spawned_worker"]
+IN_PROCESS = [each.as_parameter() for each in FAILURES.values() if each.name != "spawned_worker"]
 
 
 @pytest.fixture(scope="session")
@@ -111,7 +122,7 @@ def test_really_fails_without_doctor(name, project):
 
     outcome = launch(project(failure.source), "bare")
 
-    assert outcome.raised == failure.expected.get("raises"), outcome.traceback
+    failure.assert_ended_as_expected(outcome)
     if outcome.raised:
         return
     if failure.expected["kind"].startswith(("non-finite", "scale-collapse")):
@@ -138,7 +149,7 @@ def test_is_diagnosed_and_keeps_its_exception(name, project):
 
     outcome = launch(project(failure.source), "doctor")
 
-    assert outcome.raised == failure.expected.get("raises"), outcome.traceback
+    failure.assert_ended_as_expected(outcome)
     assert_diagnosed(failure, outcome.report)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.doctor.examples import EXAMPLES, assert_healthy, install, launch
 from tests.support.projects import FIXTURES, rewrite
+from tests.support.running import run_command
 
 ORACLE = FIXTURES / "oracle"
 RECORDS = sorted(ORACLE.glob("programs/*/expected*.json"))
@@ -44,6 +45,16 @@ def test_near_miss(program, tmp_path):
     assert_healthy(outcome)
     assert outcome.printed == alone
     assert {f"torch.{name}" for name in outcome.report["dtypes"]} & set(alone["dtypes"])
+
+
+def test_an_overflow_on_another_rank_is_routine(tmp_path):
+    shutil.copy(EXAMPLES / "support/two_ranks.py", tmp_path)
+
+    done = run_command(tmp_path, "doctor", "--format=json", "two_ranks.py")
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout)
+    assert 4 <= report["skipped_steps"] < report["steps"]
 
 
 def test_routine_overflows_are_counted(tmp_path):

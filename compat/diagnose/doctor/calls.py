@@ -15,6 +15,7 @@ from .values import Value
 _REPLACES_ITS_DESTINATION = {
     "zero", "fill", "copy", "normal", "uniform", "bernoulli", "random", "exponential"
 }  # fmt: skip
+_CASTS_BY_HAND = {"to", "half", "bfloat16", "type", "type_as", "copy_"}
 
 
 class Op(NamedTuple):
@@ -61,6 +62,10 @@ class Call:
     read: list[Use]
     written: list[Use]
     made: list[Use]
+    function: str  # the torch function that the user called
+
+    def is_cast_by_hand(self) -> bool:
+        return self.function in _CASTS_BY_HAND
 
     def scalars(self) -> list[float]:
         flat = (each for value in self.arguments.values() for each in _items(value))

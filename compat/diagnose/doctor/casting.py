@@ -14,16 +14,15 @@ from ..._patching import wrap
 from . import operands
 from .calls import Call
 from .report import Finding, Origin
-from .sites import Site, live_frames
+from .sites import Site, Sites, live_frames
 from .tracebacks import AUTOCAST_NOTE
-from .tracer import Tracer, autocast_devices
+from .tracer import autocast_devices
 from .values import HALF, Value, dtype_name, value_of
 
 _PRODUCTS = {
     "mm", "addmm", "bmm", "baddbmm", "addbmm", "convolution", "mkldnn_rnn_layer", "_cudnn_rnn",
     "linear", "matmul", "conv1d", "conv2d", "conv3d",
 }  # fmt: skip
-_CASTS_BY_HAND = {"to", "half", "bfloat16", "type", "type_as"}
 
 
 class CachedCast(NamedTuple):
@@ -45,9 +44,9 @@ class _Region(NamedTuple):
 
 
 class Casting:
-    def __init__(self, report: Callable[[Finding], None], tracer: Tracer) -> None:
+    def __init__(self, report: Callable[[Finding], None], sites: Sites) -> None:
         self._report = report
-        self._tracer = tracer
+        self._sites = sites
         self._region: _Region | None = None
         self._uses_a_scaler = False
         # The first product in each dtype, with its device; with gradients and without.
@@ -68,7 +67,7 @@ class Casting:
 
     def _enter(self, original: Callable[[Any], Any], region: Any) -> Any:
         if self._region is None and getattr(region, "_ampmigrate_wanted", region._enabled):
-            self._region = _Region(self._tracer.sites.here(), region.device, region._enabled)
+            self._region = _Region(self._sites.here(), region.device, region._enabled)
         return original(region)
 
     def loss_scaled(self, scaler: Any) -> None:
@@ -83,19 +82,20 @@ class Casting:
             seen.setdefault(result.dtype, (call.origin, result.device.type))
         if not call.origin.autocast:
             return
-        for tensor, value in call.read:
+        for _, value in call.read:
             if value.cached_cast and value.cached_cast.is_stale():
-                self._stale(call, tensor)
-        if call.op.family == "_to_copy" and self._tracer.function not in _CASTS_BY_HAND:
+                self._stale(call)
+        if call.op.family == "_to_copy" and not call.is_cast_by_hand():
             (weight, value), (copy, copied) = call.read[0], call.made[0]
             is_cached = weight.is_leaf and weight.requires_grad and copy.dtype in HALF
             if is_cached and torch.is_autocast_cache_enabled():
                 copied.cached_cast = CachedCast(weakref.ref(weight), value, value.writes)
 
-    def _stale(self, call: Call, copy: Tensor) -> None:
+    def _stale(self, call: Call) -> None:
+        stale = [v.origin for _, v in call.read if v.cached_cast and v.cached_cast.is_stale()]
         found = operands.describe(call.arguments, live_frames())
         for operand in found:
-            operand.odd = operand.origin is value_of(copy).origin
+            operand.odd = any(operand.origin is origin for origin in stale)
         finding = Finding(
             "stale-weights",
             "This op uses autocast's cached half copy of a weight that has changed since.",

@@ -12,15 +12,20 @@ from torch.autograd.function import BackwardCFunction
 
 from .. import events
 from .calls import Call
-from .values import HALF, Scaling, dtype_name, extremes, is_finite, value_of
+from .values import HALF, dtype_name, extremes, has_gradients, is_finite, value_of
 
 _MASK_SIZE = 1e4  # Values below minus this stand for "never".
 _LOGARITHMS = {"log", "log2", "log10", "log1p", "xlogy", "logit"}
 _DIVISIONS = {"div", "reciprocal", "rsqrt", "addcdiv", "true_divide"}
 _ROOTS = {"sqrt", "rsqrt", "pow", "acos", "asin", "acosh", "atanh", *_LOGARITHMS}
 _FILLS = {"full", "full_like", "new_full", "fill", "masked_fill", "scalar_tensor", "where"}
+_CASTS = {"_to_copy", "copy"}
+_APPLIES_A_MASK = {"add", "sub", "mul", "baddbmm", *_CASTS, *_FILLS}
 # Below this many elements a channel, batchnorm's second derivative overflows no sooner than others.
 _LARGE_BATCHNORM = 4096
+
+MADE_ELSEWHERE = "A gradient is not finite, and no op of this process made it so."
+LOOK_ELSEWHERE = "Look at other ranks, communication hooks and compiled kernels."
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ def explain(
     intact = [each for each in floating if all(each is not used for used, _ in call.written)]
     has_nan = bool(result.isnan().any())
     given = next((each for each in intact if not is_finite(each)), None)
+    if not after_mask and given is not None and has_gradients([given]):
+        # As when another rank overflows, which is as routine as an overflow of our own.
+        return Cause(MADE_ELSEWHERE, LOOK_ELSEWHERE, given, is_overflow=True)
     if after_mask or (given is not None and has_nan and _is_minus_infinity(given)):
         return _spoilt_mask(call, given)
     if not has_nan and any(math.isinf(each) for each in call.scalars()):
@@ -79,15 +87,14 @@ def _spoilt_mask(call: Call, mask: Tensor | None) -> Cause:
 
 
 def _from_outside(given: Tensor) -> Cause:
-    if not bool(given.isnan().any()):
-        return Cause(**{**vars(_constant_infinity()), "text": _CAME_IN, "fix": _CHECK_THE_DATA})
-    return Cause(_CAME_IN, _CHECK_THE_DATA, given, is_mask=True)
-
-
-_CAME_IN = (
-    "An operand was not finite already. No op made it so: it was loaded, or never initialised."
-)
-_CHECK_THE_DATA = "Check the data or checkpoint that it came from."
+    has_nan = bool(given.isnan().any())
+    return Cause(
+        "An operand was not finite already. No op made it so: it was loaded, or never initialised.",
+        "Check the data or checkpoint that it came from.",
+        given if has_nan else None,
+        is_mask=True,
+        is_intended=not has_nan,
+    )
 
 
 def _in_optimizer(call: Call, result: Tensor) -> Cause | None:
@@ -125,19 +132,24 @@ def _in_batchnorm(call: Call, result: Tensor) -> Cause | None:
 
 
 def _mask_out_of_range(call: Call, floating: list[Tensor], result: Tensor) -> Cause | None:
-    """A large negative constant became -inf. That does no harm until a whole row has it."""
-    if call.node is not None or not _is_minus_infinity(result):
+    """A large constant became infinite. That does no harm until a whole row has it."""
+    if call.node is not None or call.op.family not in _APPLIES_A_MASK or has_gradients(floating):
         return None
-    constants = [*call.scalars(), *(extremes(each)[0] for each in floating)]
-    large = [each for each in constants if math.isfinite(each) and abs(each) >= _MASK_SIZE]
-    is_addition = call.op.family in ("add", "sub", "mul", "_to_copy", "copy", "baddbmm", *_FILLS)
-    if not is_addition or not (large or call.written):
-        return None
+    largest = torch.finfo(result.dtype).max
+    if _is_minus_infinity(result):
+        constants = [*call.scalars(), *(extremes(each)[0] for each in floating)]
+        large = [each for each in constants if math.isfinite(each) and abs(each) >= _MASK_SIZE]
+        if not (large or call.written):
+            return None
+    else:  # a mask that is about to be subtracted, or to hide distances from `min`
+        large = [each for each in call.scalars() if abs(each) > largest]
+        if not large or _is_loss_scaling(call, result):
+            return None
     constant = f" {max(large, key=abs):g}" if large else ""
     return Cause(
-        f"The mask constant{constant} is out of range, and became -inf:"
-        f" {dtype_name(result.dtype)} ends at"
-        f" {torch.finfo(result.dtype).min:g}. A row that is masked everywhere then gives NaN.",
+        f"The mask constant{constant} is out of range, and became infinite:"
+        f" {dtype_name(result.dtype)} ends at {largest:g}. A row that is masked everywhere then"
+        " gives NaN.",
         "Mask with `scores.masked_fill(mask, torch.finfo(scores.dtype).min)`, or apply the mask and"
         " the softmax in float32.",
         next((each for each in floating if extremes(each)[0] <= -_MASK_SIZE), None),
@@ -190,33 +202,59 @@ def _overflow(call: Call, floating: list[Tensor], result: Tensor, has_nan: bool)
             "Guard against zero and empty inputs here.",
             culprit,
         )
-    family, dtype, largest = call.op.family, dtype_name(result.dtype), torch.finfo(result.dtype).max
+    # What a forward pass makes of an inf is wrong even if it is finite, as x / inf is.
+    in_forward = not (call.node or has_gradients(floating) or _is_loss_scaling(call, result))
+    is_first_result = result is (call.made or call.written)[0].tensor
+    # A cast by hand may be a test of the range, or be clamped next.
+    is_fault = (
+        in_forward and is_first_result and result.dtype in HALF and not call.is_cast_by_hand()
+    )
+    return Cause(
+        _what_overflowed(call, result.dtype, max(sizes, default=math.inf)),
+        _cure_for_overflow(call, result.dtype),
+        culprit,
+        is_overflow=True,
+        is_always_a_fault=is_fault and not _is_garbage(floating),
+    )
+
+
+def _what_overflowed(call: Call, dtype: torch.dtype, input_size: float) -> str:
+    family, name, largest = call.op.family, dtype_name(dtype), torch.finfo(dtype).max
     limits = {"exp": math.log(largest), "cosh": math.log(largest) + math.log(2)}
     limits.update(expm1=limits["exp"], sinh=limits["cosh"])
     if family == "pow" and call.scalars() == [2]:
         limits["pow"] = math.sqrt(largest)
     if family in limits:
-        text = f"`{family}` overflows {dtype} at inputs over about {limits[family]:.1f}"
+        text = f"`{family}` overflows {name} at inputs over about {limits[family]:.1f}"
     else:
-        text = f"The result of `{family}` overflows {dtype}, which ends at {largest:g}"
-    if sizes and math.isfinite(max(sizes)):
-        text += f", and the input reaches {max(sizes):.4g}"
-    if result.dtype == torch.float16:
+        what = "The cast" if family in _CASTS else f"The result of `{family}`"
+        text = f"{what} overflows {name}, which ends at {largest:g}"
+    return text + f", and the input reaches {input_size:.4g}" * math.isfinite(input_size) + "."
+
+
+def _cure_for_overflow(call: Call, dtype: torch.dtype) -> str:
+    if dtype != torch.float16:
+        fix = "The values have diverged or need bounding: lower the learning rate, or clamp them."
+    elif call.node is not None:
+        fix = (
+            "The gradient is too large for float16. Average the loss and normalise its targets, or"
+            " run this line on `.float()` inputs inside `torch.autocast(device, enabled=False)`."
+            " bfloat16 has the range too."
+        )
+    elif call.op.family in _CASTS:
+        fix = (
+            "Normalise this value before it is cast, or keep it in float32, inside"
+            " `torch.autocast(device, enabled=False)`. bfloat16 has the range too."
+        )
+    else:
         fix = (
             "Compute this in float32: call `.float()` on the input, inside"
             " `torch.autocast(device, enabled=False)` if it is a product. bfloat16 has the"
             " range too."
         )
-    else:
-        fix = "The values have diverged or need bounding: lower the learning rate, or clamp them."
-    if family == "cosh":
+    if call.op.family == "cosh":
         fix += " A log-cosh that cannot overflow is `x + softplus(-2 * x) - log(2)`."
-    of_gradients = any(value_of(each).scaling is not Scaling.UNKNOWN for each in floating)
-    # What a forward pass makes of an inf is wrong even if it is finite, as x / inf is.
-    in_forward = call.node is None and not of_gradients and not _is_loss_scaling(call, result)
-    is_first_result = result is (call.made or call.written)[0].tensor
-    is_fault = in_forward and is_first_result and result.dtype in HALF and not _is_garbage(floating)
-    return Cause(f"{text}.", fix, culprit, is_overflow=True, is_always_a_fault=is_fault)
+    return fix
 
 
 def _is_loss_scaling(call: Call, result: Tensor) -> bool:

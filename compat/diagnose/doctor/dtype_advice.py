@@ -22,13 +22,28 @@ _TORCH_NAMES = {
     "Bool": "bool",
 }
 _LACKS_A_DTYPE = re.compile(r"not implemented for|unsupported|not support", re.IGNORECASE)
-_WANTS_AN_INTEGER = re.compile(r"[Ee]xpected[^.]*\b(Long|Int|int64|int32|Bool|bool)|ind(ex|ices)")
+_WANTS_AN_INDEX = re.compile(r"\b(long|int64|int32)\b", re.IGNORECASE)
+_WANTS_A_MASK = re.compile(r"\bbool(?! or float)", re.IGNORECASE)
+_INDEX = re.compile(r"ind(ex|ices)|offsets|lengths|repeats")
+_MASK = re.compile(r"mask|condition")
+# Products and losses have a rule on each device. For most other ops a region would change nothing.
+_AUTOCAST_CASTS = re.compile(r"mm$|matmul|linear|conv|einsum|attention|prelu|loss|LSTM")
+
+HOOK_ERROR = "has changed the type of value"
 
 
 def explain(message: str, where: Origin, operands: list[Operand], sees_the_kernel: bool) -> Advice:
     """Marks the odd operands as it goes."""
     floating = [each for each in operands if each.dtype in _FLOATING]
     halves = [each for each in floating if each.dtype in _HALF]
+    if HOOK_ERROR in message:
+        given, result = operands[0], _mark(operands[1:])[0]
+        return (
+            f"The hook was given a {given.dtype} gradient, and returned a {result.dtype} one.",
+            "Cast what the hook returns with `.to(grad.dtype)`.",
+        )
+    if advice := _for_index_or_mask(message, where, operands):
+        return advice
     if "unsafe to autocast" in message:
         _mark(halves or floating[:1])
         return (
@@ -51,11 +66,11 @@ def explain(message: str, where: Origin, operands: list[Operand], sees_the_kerne
     lacks_half = _LACKS_A_DTYPE.search(message) and not _named_dtypes(message) - set(_HALF)
     if halves and (lacks_half or (is_custom and not _half_is_wanted(message))):
         return _for_fp32_kernel(where, _mark(halves), is_custom)
-    if is_mixed and not _WANTS_AN_INTEGER.search(message):
+    if is_mixed:
         odd = _mark(_odd_ones(floating, where))
-        others = next(each for each in floating if each.dtype != odd[0].dtype)
-        return _for_mismatch(where, odd[0], others)
-    return _for_other_dtypes(message, operands)
+        others = [each for each in floating if each.dtype != odd[0].dtype]
+        return _for_mismatch(where, odd[0], max(others, key=lambda each: len(each.shape)))
+    return _for_integer_data(where, operands) or _for_other_dtypes(message, operands)
 
 
 def _mark(operands: list[Operand]) -> list[Operand]:
@@ -121,6 +136,7 @@ def _for_mismatch(where: Origin, odd: Operand, other: Operand) -> Advice:
     )
     half = odd if odd.dtype in _HALF else other
     site = where.site
+    has_a_rule = _AUTOCAST_CASTS.search(where.op or "")
     if odd.dtype == "float64":
         return (
             f"{differs}. Autocast leaves float64 alone, and NumPy makes it by default.",
@@ -136,8 +152,9 @@ def _for_mismatch(where: Origin, odd: Operand, other: Operand) -> Advice:
     if site and site.node:
         return (
             f"{differs}. The forward op promoted them, but its derivative does not.",
-            f"Call `.float()` on the {half.dtype} argument at {site.location()}, or move that line"
-            " inside the autocast region.",
+            f"Call `.float()` on the {half.dtype} argument at {site.location()}"
+            + ", or move that line inside the autocast region" * bool(has_a_rule)
+            + ".",
         )
     if destination := next((each for each in (odd, other) if each.is_destination), None):
         source = other if destination is odd else odd
@@ -146,31 +163,75 @@ def _for_mismatch(where: Origin, odd: Operand, other: Operand) -> Advice:
             f"Cast {source.label} with `.to({destination.variable or 'destination'}.dtype)`.",
         )
     if not where.autocast and _made_half_by_autocast(half):
+        start = "Move this line into the autocast region, or call" if has_a_rule else "Call"
         return (
             f"{differs}. The {half.dtype} value was made under autocast and is used outside it.",
-            f"Move this line into the autocast region, or call `.float()` on {half.label}"
-            " after it.",
+            f"{start} `.float()` on {half.label} after the region.",
         )
     if half.is_weight:
+        value = other if half is odd else odd
         return (
             f"{differs}. The weights were cast to half, and nothing casts this value to match.",
             "Keep the weights in float32 and run the forward pass and the loss under"
-            f" `torch.autocast`. To keep half weights, cast with `.to(torch.{half.dtype})`.",
+            f" `torch.autocast`. To keep half weights, cast {value.label} with"
+            f" `.to(torch.{half.dtype})`.",
         )
     if where.autocast:
         return (
             f"{differs}. Autocast has no rule for this op.",
             f"Call `.float()` on {half.label}.",
         )
+    cast = f"{odd.label} with `.to(torch.{other.dtype})`."
+    if not has_a_rule:
+        return f"{differs}.", f"Cast {cast}"
     return (
         f"{differs}, and autocast is off here.",
-        f"Run this line under `torch.autocast`, or cast {odd.label} with"
-        f" `.to(torch.{other.dtype})`.",
+        f"Run this line under `torch.autocast`, or cast {cast}",
+    )
+
+
+def _takes_indices(where: Origin, operand: Operand) -> bool:
+    takes_classes = re.search(r"nll_loss|cross_entropy|multi\w*_margin", where.op or "")
+    return bool(_INDEX.match(operand.name) or (takes_classes and operand.name == "target"))
+
+
+def _for_index_or_mask(message: str, where: Origin, operands: list[Operand]) -> Advice | None:
+    for each in operands:
+        if _takes_indices(where, each) and _WANTS_AN_INDEX.search(message):
+            is_wrong, wanted, method = each.dtype not in ("int64", "bool"), "int64", "long"
+        elif _MASK.search(each.name) and _WANTS_A_MASK.search(message):
+            is_wrong, wanted, method = each.dtype != "bool", "bool", "bool"
+        else:
+            continue
+        if not is_wrong:
+            continue
+        each.odd = True
+        cause = f"The op takes {wanted} for {each.label}, which is {each.dtype}."
+        if wanted == "int64" and each.dtype in _HALF:
+            exact = 2048 if each.dtype == "float16" else 256
+            return cause, (
+                "Cast only floating-point tensors to half, and leave this one as it was. Casting it"
+                f" back is not enough: {each.dtype} rounds whole numbers over {exact}."
+            )
+        return cause, f"Call `.{method}()` on {each.label}."
+    return None
+
+
+def _for_integer_data(where: Origin, operands: list[Operand]) -> Advice | None:
+    """Pixels or labels that meet floating-point values. Autocast leaves them alone."""
+    data = [e for e in operands if not _takes_indices(where, e) and not _MASK.search(e.name)]
+    integers = [each for each in data if re.match(r"u?int|bool", each.dtype)]
+    if not integers or not any(each.dtype in _FLOATING for each in data):
+        return None
+    odd = _mark(integers)[0]
+    return (
+        f"The op takes floating-point values for {odd.label}, which is {odd.dtype}.",
+        f"Call `.float()` on {odd.label}.",
     )
 
 
 def _for_other_dtypes(message: str, operands: list[Operand]) -> Advice:
-    """An index that is not an integer, an integer in a product, and the like."""
+    """Blames the dtype that the message complains of."""
     _, found, rest = re.sub(r"\b(got|for)\b", "found", message).rpartition("found")
     blamed = _named_dtypes(rest if found else message) | set(
         re.findall(r"b?float\d+|u?int\d+", rest)

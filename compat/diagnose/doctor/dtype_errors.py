@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import get_testing_overrides, resolve_name
 
 from . import dtype_advice, operands, tracebacks
@@ -35,6 +36,12 @@ class DtypeErrors:
         # An error that no optimizer step has followed. A library may only have been probing.
         self.last: Finding | None = None
         self.last_was_training = False
+        self._bad_hook: tuple[Origin, list[Operand]] | None = None
+
+    def hook_changed_the_dtype(self, given: Tensor, result: Tensor) -> None:
+        """torch is about to raise, from no op and no line."""
+        found = operands.describe({"grad": given, "result": result}, live_frames())
+        self._bad_hook = found[1].origin or Origin(None, self._sites.here()), found
 
     def op_failed(self, call: Call, error: Exception) -> None:
         if _is_new_dtype_error(error):
@@ -45,6 +52,8 @@ class DtypeErrors:
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
     ) -> None:
         """Composite ops, and autocast itself, check dtypes before any op is dispatched."""
+        if self._bad_hook and dtype_advice.HOOK_ERROR in str(error):
+            self._keep(error, *self._bad_hook, {})
         if not _is_new_dtype_error(error) or getattr(function, "__name__", "") in _BACKWARD_PASSES:
             return
         arguments = {**dict(zip(_parameter_names(function), args, strict=False)), **kwargs}
@@ -63,6 +72,8 @@ class DtypeErrors:
         for each in reversed(chain):
             evidence = f"{each} {tracebacks.failed_check(each)}"
             if isinstance(each, Exception) and _is_about_dtypes(evidence):
+                if refusal := tracebacks.refusing_module(each, self._sites):
+                    return _finding(each, *refusal, sees_the_kernel=True)
                 where, found = tracebacks.failed_call(each, self._sites)
                 if found:
                     return _finding(each, where, found, sees_the_kernel=False)

@@ -19,7 +19,7 @@ from .calls import Call, tensors_in
 from .causes import Cause
 from .report import Finding, Origin
 from .sites import live_frames
-from .values import HALF, dtype_name, is_finite, untraced, value_of
+from .values import HALF, dtype_name, has_gradients, is_finite, untraced, value_of
 
 _UNINITIALISED = {
     "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided",
@@ -40,7 +40,7 @@ class Taint:
     order: int
     in_backward: bool
     under_loss_scale: bool
-    concerns_training: bool  # half precision or gradients, and not a metric of an empty set
+    concerns_training: bool
 
 
 class NonFinite:
@@ -51,9 +51,8 @@ class NonFinite:
         self._reported = False
 
     def op_ran(self, call: Call) -> None:
-        if call.op.family in _UNINITIALISED or call.op.name.startswith(
-            "c10d"
-        ):  # The latter are async.
+        # A collective's result is not there yet when the op returns.
+        if call.op.family in _UNINITIALISED or call.op.name.startswith("c10d"):
             return
         is_safe = _keeps_values_finite(call) and not any(value.taint for _, value in call.read)
         for tensor, value in call.made or call.written:
@@ -119,13 +118,21 @@ class NonFinite:
             Finding("non-finite", message, call.origin, cause.fix, cause.text, found),
             replace(cause, culprit=None),
             next(self._order),
-            in_backward=call.node is not None,
+            in_backward=call.node is not None or has_gradients(inputs),
             under_loss_scale=self._backward_is_scaled(),
-            concerns_training=result.dtype in HALF or any(t.requires_grad for t in inputs),
+            concerns_training=_concerns_training(call, inputs, result),
         )
         if cause.is_always_a_fault:
             self.report(taint, "")
         return taint
+
+
+def _concerns_training(call: Call, inputs: list[Tensor], result: Tensor) -> bool:
+    """Half precision or gradients, and not a statistic of too few values."""
+    needed = 2 if call.op.family.startswith(("std", "var")) else 1
+    if any(each.numel() < needed for each in inputs[:1]):
+        return False
+    return result.dtype in HALF or any(each.requires_grad for each in inputs)
 
 
 def _keeps_values_finite(call: Call) -> bool:

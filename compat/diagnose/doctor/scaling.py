@@ -18,6 +18,7 @@ from .sites import Site, Sites
 from .values import Scaling, value_of
 
 _CLEARS = {"zero", "fill"}
+_LINEAR = {"mul", "div", "dot", "sum", "mean"}
 
 
 def scaling_of(tensors: Iterable[Tensor]) -> Scaling:
@@ -25,7 +26,7 @@ def scaling_of(tensors: Iterable[Tensor]) -> Scaling:
 
 
 def factor_of(call: Call) -> float | None:
-    """What an in-place multiplication or division multiplies by, if that is one number."""
+    """What a multiplication or division multiplies by, if that is one number."""
     if call.op.family not in ("mul", "div"):
         return None
     other = call.arguments.get("other", call.arguments.get("scalar"))
@@ -34,6 +35,17 @@ def factor_of(call: Call) -> float | None:
     if not isinstance(other, int | float) or not other:
         return None
     return other if call.op.family == "mul" else 1 / other
+
+
+def is_average(factor: float) -> bool:
+    """Whether it divides by a whole number."""
+    if not 0 < factor <= 1 + 1e-6 or not math.isfinite(divisor := 1 / factor):
+        return False
+    return math.isclose(divisor, round(divisor), abs_tol=1e-4)
+
+
+def _is_differentiated(call: Call) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor, _ in call.read)
 
 
 class LossScaling:
@@ -81,10 +93,8 @@ class LossScaling:
 
     def _outside_backward(self, call: Call) -> Scaling | None:
         """The state of the op's results, or None if they keep theirs."""
-        if call.made:  # Only a scaled loss passes its state on, as when it is divided or summed.
-            scalars = (tensor for tensor, _ in call.read if tensor.numel() == 1)
-            is_loss = call.made[0].tensor.numel() == 1
-            return scaling_of(scalars) & Scaling.SCALED if is_loss else None
+        if call.made:
+            return Scaling.SCALED if self._passes_the_scale_on(call) else None
         if call.op.family == "copy":
             return scaling_of(tensor for tensor, _ in call.read)
         if not any(Scaling.SCALED in value.scaling for _, value in call.written):
@@ -94,9 +104,21 @@ class LossScaling:
             return Scaling.TRUE if unscales else None
         return Scaling.TRUE if self.unscales(factor_of(call)) else None
 
+    def _passes_the_scale_on(self, call: Call) -> bool:
+        is_one_number = call.made[0].tensor.numel() == 1
+        if not (is_one_number or call.op.family in _LINEAR):
+            return False
+        scaled = [tensor for tensor, value in call.read if Scaling.SCALED in value.scaling]
+        factor = factor_of(call) if len(call.read) == 1 else None
+        if not scaled:  # A loss may be multiplied by `get_scale()`.
+            return is_one_number and factor == self.scale != 1 and _is_differentiated(call)
+        if is_one_number and any(tensor.numel() == 1 for tensor in scaled):
+            return True  # a scaled loss, as when it is divided or summed
+        if call.op.family not in _LINEAR or self.unscales(factor_of(call)):
+            return False
+        # A vector of scaled losses, a surrogate loss made of scaled gradients, or their average.
+        return _is_differentiated(call) or (factor is not None and is_average(factor))
+
     def unscales(self, factor: float | None) -> bool:
         """Code that unscales by hand may average over ranks or micro-batches in the same op."""
-        if factor is None or not 0 < factor * self.scale <= 1 + 1e-6:
-            return False
-        divisor = 1 / (factor * self.scale)
-        return math.isfinite(divisor) and math.isclose(divisor, round(divisor), abs_tol=1e-4)
+        return factor is not None and is_average(factor * self.scale)

@@ -14,6 +14,7 @@ from .. import events
 from .calls import Call
 from .casting import Casting
 from .dtype_errors import DtypeErrors, summary
+from .hooks import GradientHooks
 from .non_finite import NonFinite, first_taint
 from .overflows import Overflows
 from .report import Finding, Origin, Report
@@ -40,14 +41,15 @@ class Session(events.Listener):
         self._non_finite = NonFinite(self._add, lambda: self._scaling.backward is Scaling.SCALED)
         self._scaling: LossScaling = LossScaling(sites, self._non_finite.reached_the_loss)
         self._misuse = ScalerMisuse(self._add, sites, self._scaling)
-        self._casting = Casting(self._add, self.tracer)
+        self._casting = Casting(self._add, sites)
         self._steps: Counter[int] = Counter()
 
     def watch(self, undo: ExitStack) -> None:
         Session.active = self
         undo.callback(setattr, Session, "active", None)
         undo.enter_context(events.listening(self))
-        for part in (self._scaling, self._misuse, self._casting, self.tracer):
+        hooks = GradientHooks(self.dtype_errors, self._misuse)
+        for part in (self._scaling, self._misuse, self._casting, hooks, self.tracer):
             part.install(undo)
 
     def reset(self) -> None:
@@ -77,6 +79,7 @@ class Session(events.Listener):
             self._add(errors.last)  # The script swallowed it, and so never got to train.
         if error is None and not stopped:
             self._misuse.finish()
+        self.overflows.finish()
         self._casting.finish()
 
     def _add(self, finding: Finding) -> None:

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-Frames = Iterable[
-    tuple[FrameType, int]
-]  # Innermost first, each with its line or 0 for the current.
+# Innermost first, each with its line or 0 for the current.
+Frames = Iterable[tuple[FrameType, int]]
 
 _PLUMBING = (os.path.dirname(torch.__file__) + os.sep, str(Path(__file__).parents[2]) + os.sep)
 _NODES_REMEMBERED = 1 << 17
@@ -137,7 +136,7 @@ class Sites:
         user = library = None
         modules = []
         for frame, line in frames:
-            owner, is_module_method, code = _info(frame)
+            owner, is_module_method, code = _codes.get(id(frame.f_code)) or _classify(frame)
             if is_module_method:
                 modules.append(frame)
             if owner is Owner.PLUMBING:

@@ -32,6 +32,22 @@ def failed_check(error: BaseException) -> str:
     return ast.unparse(statement) if isinstance(statement, ast.Assert) else ""
 
 
+def refusing_module(error: BaseException, sites: Sites) -> tuple[Origin, list[Operand]] | None:
+    """One of torch's own modules that checks its input in Python, as the RNNs do."""
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    if not frames or owner_of(frame := frames[0][0]) is not Owner.PLUMBING:
+        return None
+    arguments = _parameters(frame)
+    module, tensors = arguments.get("self"), list(tensors_in(list(arguments.values())))
+    if not isinstance(module, nn.Module) or not tensors:
+        return None
+    arguments.update(islice(module.named_parameters(), 1))
+    devices = getattr(error, AUTOCAST_NOTE, autocast_devices())
+    name = f"torch.nn.{type(module).__name__}"
+    where = Origin(name, sites.of_frames(frames, None), autocast_applies(devices, tensors))
+    return where, operands.describe(arguments, frames)
+
+
 def failed_call(error: BaseException, sites: Sites) -> tuple[Origin, list[Operand]]:
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     node = next(filter(None, (_running_node(frame) for frame, _ in frames)), None)

@@ -18,6 +18,7 @@ from .sites import Sites
 from .values import HALF, value_of
 
 _DEVICES = ("cpu", "cuda", "xpu")
+_PROXY = torch._C._TorchDispatchModeKey.PROXY  # the mode with which `make_fx` records a graph
 
 
 class Observer(Protocol):
@@ -33,6 +34,8 @@ class Observer(Protocol):
 
 
 def autocast_devices() -> list[str]:
+    if not torch._C._is_any_autocast_enabled():
+        return []
     return [device for device in _DEVICES if torch.is_autocast_enabled(device)]
 
 
@@ -102,7 +105,7 @@ class Tracer:
         autocast = autocast_applies(devices, [tensor for tensor, _ in read])
         node = torch._C._current_autograd_node()
         origin = Origin(op.name, self.sites.of_op(node), autocast)
-        return Call(op, arguments, origin, node, read, written, [])
+        return Call(op, arguments, origin, node, read, written, [], self.function)
 
 
 class _Ops(TorchDispatchMode):
@@ -124,6 +127,8 @@ class _Ops(TorchDispatchMode):
             # Subclasses have their own dispatch, which may hold no data to look at.
             if types or not hasattr(func, "_schema") or get_worker_info() is not None:
                 return func(*args, **kwargs)
+            if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(_PROXY):
+                return func(*args, **kwargs)  # Our checks would become part of the graph.
             return self._tracer.run(func, args, kwargs)
 
 

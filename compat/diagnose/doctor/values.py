@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -52,10 +52,16 @@ def value_of(tensor: Tensor) -> Value:
     return value
 
 
+def has_gradients(tensors: Iterable[Tensor]) -> bool:
+    return any(value_of(each).scaling is not Scaling.UNKNOWN for each in tensors)
+
+
 def is_finite(tensor: Tensor) -> bool:
     if tensor.dtype not in FLOATING or tensor.layout != torch.strided:
         return True
     if tensor.is_meta or tensor.is_nested or type(tensor).__torch_dispatch__ is not _PLAIN:
+        return True
+    if tensor._is_zerotensor():  # Forward-mode AD makes them. They have no memory to read.
         return True
     # A sum is one pass and allocates nothing, but can overflow by itself.
     return math.isfinite(tensor.sum().item()) or all(map(math.isfinite, extremes(tensor)))
@@ -65,7 +71,7 @@ _PLAIN = Tensor.__torch_dispatch__
 
 
 def extremes(tensor: Tensor) -> tuple[float, float]:
-    if tensor.numel() == 0 or tensor.layout != torch.strided:
+    if tensor.numel() == 0 or tensor.layout != torch.strided or tensor._is_zerotensor():
         return 0.0, 0.0
     lowest, highest = torch.aminmax(tensor)
     return float(lowest), float(highest)
