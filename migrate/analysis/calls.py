@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -63,6 +63,11 @@ class CallSite:
             if declared is parameter:
                 return given
         return None
+
+    def taking(self, is_wanted: Callable[[ast.expr], bool]) -> frozenset[str]:
+        """The names of the parameters whose arguments pass the test."""
+        given = ((each.arg, self.argument(each)) for each in self.callee.parameters)
+        return frozenset(name for name, value in given if value and is_wanted(value))
 
     def spread_keywords(self) -> list[ast.expr]:
         return [keyword.value for keyword in self.keywords if keyword.arg is None]

@@ -2,23 +2,33 @@
 
 import ast
 import enum
-import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 from . import values as v
 from .apex_names import MASTER_PARAMS, SCALE_LOSS
-from .bindings import assigned_value, fillings, reaching, uses_of
+from .bindings import assigned_value, reaching, sole_value, source_of, uses_of
 from .flow import is_self
+from .gradients import bends_gradients, ignores_scale, is_edited_further, is_gradient, use_of
 from .guards import scales_by_itself
-from .indirect import applied_by, called_names, managers_of, properties_behind
+from .indirect import (
+    applied_by,
+    called_names,
+    managers_of,
+    properties_behind,
+    reading_namesakes,
+    special_methods_behind,
+)
+from .inputs import is_input
 from .modules import Scope, scope_of
 from .optimizers import Optimizer
 from .passes import Passes
 from .setups import clusters, scaled_optimizers
 from .syntax import (
     ancestors,
+    argument,
     arguments,
     call_of,
     constant,
@@ -27,9 +37,12 @@ from .syntax import (
     last_name,
     parent,
     receiver,
+    root_name,
     statement_of,
+    unique,
     unparse,
     walk_local,
+    within,
 )
 
 Slots = frozenset[int]
@@ -41,11 +54,6 @@ _NOT_A_READER = re.compile(
 )
 _SYNC = re.compile(r"all_?reduce|(reduce|sync|average|sum|aggregate)_grad", re.I)
 _HOOK = re.compile(r"callback|hook|(after|on|end)_backward|backward_end|fire_event", re.I)
-_LINEAR = frozenset({"mul_", "div_", "detach_", "requires_grad_"})
-_NOT_LINEAR = re.compile(r"clip|clamp|norm_?\(")
-_INPUT_MAKERS = re.compile(
-    r"zeros|rand|Variable|uniform|requires_grad|clone|detach|empty|ones|tensor"
-)
 
 
 class Act(enum.Enum):
@@ -113,11 +121,7 @@ class Events:
             return scaled_optimizers(node)
         if event.act in (Act.STEP, Act.ZERO):
             return [owner] if (owner := receiver(node)) is not None and self.slots(owner) else []
-        return [
-            c.args[0]
-            for c in find(ast.Call, node)
-            if c.args and MASTER_PARAMS in self.flow.externals(c.func)
-        ]
+        return [c.args[0] for c in find(ast.Call, node) if c.args and self._is_master_params(c)]
 
     def of(self, root: ast.AST) -> list[Event]:
         """In the order in which they happen. A call counts if its callee does anything."""
@@ -138,11 +142,13 @@ class Events:
                 if node not in self._events:
                     self._events[node] = list(self._of_call(node))
                 found += self._events[node]
-            elif isinstance(node, ast.Attribute) and node.attr in ("grad", "_grad"):
+            elif isinstance(node, ast.Attribute) and is_gradient(node):
                 found += self._of_gradient(node)
             elif isinstance(node, ast.Attribute):
                 if self._read_gradients(properties_behind(self.flow, node)):
                     found.append(Event(Act.READ, node, self.everything))
+            elif isinstance(node, ast.Name) and _yields_gradients(node):
+                found.append(Event(Act.READ, node, self.everything))
             elif isinstance(node, ast.Yield) and self._pauses_training(node):
                 found.append(Event(Act.MAYBE_READ, node, self.everything))
         return found
@@ -179,9 +185,12 @@ class Events:
 
     def clips(self, function: Scope) -> bool:
         """Whether it needs true gradients, unlike a helper that only gathers them to all-reduce."""
-        return Act.READ in self.acts_of(function) and any(
-            event.act is Act.READ and _NOT_LINEAR.search(unparse(statement_of(event.node)))
-            for event in self._all_of(function)
+        if Act.READ not in self.acts_of(function):
+            return False
+        reads = [event.node for event in self._all_of(function) if event.act is Act.READ]
+        in_sight = unique(scope_of(node) for node in reads if is_gradient(node))
+        return not all(map(is_gradient, reads)) or any(
+            bends_gradients(self.flow, scope) for scope in in_sight
         )
 
     def syncs_and_clips(self, function: Scope) -> bool:
@@ -209,7 +218,7 @@ class Events:
         elif not name.endswith("grad") and self.passes.is_backward(call):
             if not scales_by_itself(call) and not self.in_block(call):
                 yield Event(Act.BARE_BACKWARD, call)
-        elif self._is_sync(call) and not self._hides_a_clip(call):
+        elif self._is_sync(call) and not self._does_more_than_sync(call):
             yield Event(Act.SYNC, call, self.everything)
         elif any(map(self.passes.activity.enters, self.flow.calls.callees(call))):
             yield Event(Act.CALL, call, self._concerned(call))
@@ -222,7 +231,7 @@ class Events:
                 yield Event(Act.READ, call, self._concerned(call))
         elif self._reads_indirectly(call):
             yield Event(Act.READ, call, self._concerned(call))
-        elif self._is_opaque_callback(call) or _HOOK.search(name) or self._is_unknown(call):
+        elif self._may_read_unseen(call):
             yield Event(Act.MAYBE_READ, call, self._concerned(call))
 
     def _is_named_as_reader(self, call: ast.Call) -> bool:
@@ -233,11 +242,32 @@ class Events:
 
     def _reads_indirectly(self, call: ast.Call) -> bool:
         if last_name(call.func) == "getattr" and call.args[1:]:
-            return constant(call.args[1]) == "grad" and not self.is_input(call.args[0])
-        # A module that is called for its effect alone is no network.
-        sites = self.flow.calls.resolved(call) if isinstance(parent(call), ast.Expr) else ()
-        modules = [site.callee for site in sites if site.callee.name == "forward"]
-        return self._read_gradients(modules + applied_by(self.flow, call))
+            return is_gradient(call) and not is_input(self.setup, call.args[0])
+        return is_gradient(call) or self._read_gradients(self.hidden_callees(call))
+
+    def hidden_callees(self, call: ast.Call) -> list[Scope]:
+        """Functions that the call may run, and that the trace does not enter."""
+        sites = self.flow.calls.callees(call)
+        if any(map(self.passes.activity.enters, sites)):
+            return []
+        implicit = applied_by(self.flow, call) + special_methods_behind(self.flow, call)
+        return self._helpers_in_disguise(call) + implicit
+
+    def _helpers_in_disguise(self, call: ast.Call) -> list[Scope]:
+        """The constructors and modules that do more than build or run a network."""
+        callees = [site.callee for site in self.flow.calls.resolved(call)]
+        is_for_effect = isinstance(parent(call), ast.Expr)
+        if callees and (is_for_effect or any(map(self._is_trained, arguments(call)))):
+            return callees
+        return [c for c in callees if any(map(is_gradient, find(ast.Attribute, *c.body)))]
+
+    def _may_read_unseen(self, call: ast.Call) -> bool:
+        return (
+            self._is_opaque_callback(call)
+            or bool(_HOOK.search(last_name(call.func)))
+            or self._is_unknown(call)
+            or self._read_gradients(reading_namesakes(self.flow, call))
+        )
 
     def _is_unknown(self, call: ast.Call) -> bool:
         """A variable, called for its effect, that may hold any function at all."""
@@ -254,6 +284,8 @@ class Events:
 
     def _zeroing(self, call: ast.Call, owner: ast.expr) -> Event:
         if isinstance(owner, ast.Subscript) and self.passes.is_model(owner.value):
+            return Event(Act.MAYBE_ZERO, call, self.everything)
+        if "copy.deepcopy" in self.flow.makers(self.flow.values(owner)):
             return Event(Act.MAYBE_ZERO, call, self.everything)
         owned = self._owned_by(owner)
         if owned or (len(self.everything) == 1 and self.passes.is_model(owner)):
@@ -293,14 +325,36 @@ class Events:
             for name in self.flow.externals(call.func)
         ):
             return False
-        return any(
-            receiver(given, "parameters", "named_parameters") is not None
-            or (isinstance(given, ast.Call) and MASTER_PARAMS in self.flow.externals(given.func))
-            or (
-                isinstance(given, ast.Name | ast.Attribute)
-                and (self.passes.is_model(given) or bool(self.slots(given)))
-            )
-            for given in arguments(call)
+        return any(map(self._is_trained, arguments(call)))
+
+    def _is_trained(self, given: ast.expr) -> bool:
+        """The model, its parameters or its optimizer."""
+        made = sole_value(given)
+        if isinstance(made, ast.Call) and last_name(made.func) in ("list", "tuple") and made.args:
+            made = made.args[0]
+        if receiver(made, "parameters", "named_parameters") or self._is_master_params(made):
+            return True
+        is_named = isinstance(given, ast.Name | ast.Attribute)
+        return is_named and (self.passes.is_model(given) or bool(self.slots(given)))
+
+    def _is_master_params(self, node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and MASTER_PARAMS in self.flow.externals(node.func)
+
+    def reads_only_its_own(self, reader: Event) -> bool:
+        """Whether it surely leaves other optimizers alone. Else its slots are a guess."""
+        node = reader.node
+        if isinstance(node, ast.Call):
+            is_torchs = any(name.startswith("torch.") for name in self.flow.externals(node.func))
+            source = argument(node, 0, "parameters") if is_torchs else None
+        else:
+            bindings = reaching(root) if (root := root_name(node)) else []
+            source = source_of(bindings[0]) if len(bindings) == 1 else None
+        if source is None or self._is_master_params(source):
+            return source is not None
+        model = receiver(source, "parameters", "named_parameters")
+        optimizers = (o for slot in reader.slots for o in self.optimizers[slot])
+        return model is not None and all(
+            self.setup.optimizers.holds_exactly(optimizer, model) for optimizer in optimizers
         )
 
     def _is_foreign_optimizer(self, owner: ast.expr) -> bool:
@@ -365,9 +419,11 @@ class Events:
         ]
         return any(self.slots(given) for call in built for given in arguments(call)[:1])
 
-    def _hides_a_clip(self, call: ast.Call) -> bool:
+    def _does_more_than_sync(self, call: ast.Call) -> bool:
+        """A helper that clips too, or that only has the name, as `sum_grad_norms` does."""
         callees = [site.callee for site in self.flow.calls.resolved(call)]
-        return self._read_gradients(callees) and any(map(self.clips, callees))
+        gives_a_result = not isinstance(parent(call), ast.Expr)
+        return self._read_gradients(callees) and (gives_a_result or any(map(self.clips, callees)))
 
     def _is_sync(self, call: ast.Call) -> bool:
         owner = receiver(call, "synchronize", "reduce")
@@ -378,19 +434,16 @@ class Events:
         return bool(_SYNC.search(name) and re.search(r"grad|param|model", about))
 
     def _of_gradient(self, node: ast.Attribute) -> Iterator[Event]:
-        if self.flow.externals(node) or call_of(node) or self.is_input(node.value):
+        if self.flow.externals(node) or call_of(node) or is_input(self.setup, node.value):
             return
-        used: ast.AST = node
-        while last_name(parent(used) or node) == "data" and isinstance(parent(used), ast.Attribute):
-            used = parent(used) or used
-        above = parent(used)
-        method = above.attr if isinstance(above, ast.Attribute) else ""
-        cleared = isinstance(node.ctx, ast.Store) and constant(assigned_value(node)) is None
-        if _is_edited_further(above):
+        use = use_of(node)
+        is_unset = isinstance(node.ctx, ast.Store) and constant(assigned_value(node)) is None
+        cleared = is_unset or isinstance(node.ctx, ast.Del)
+        if is_edited_further(use):
             yield Event(Act.READ, node, self._gradient_owner(node))
-        elif cleared or method == "zero_":
+        elif cleared or (isinstance(use, ast.Attribute) and use.attr == "zero_"):
             yield Event(Act.MAYBE_ZERO, node, self.everything)
-        elif not (_ignores_scale(above, method) or self._only_synced(node)):
+        elif not (ignores_scale(use) or self._only_synced(node)):
             yield Event(Act.READ, node, self._gradient_owner(node))
 
     def _gradient_owner(self, node: ast.Attribute) -> Slots:
@@ -401,59 +454,20 @@ class Events:
     def _only_synced(self, node: ast.Attribute) -> bool:
         """All-reducing gradients is linear, so it works on scaled ones."""
         statement = statement_of(node)
-        listed = isinstance(statement, ast.Assign) and isinstance(statement.value, ast.ListComp)
-        uses = (
-            uses_of(statement.targets[0])
-            if isinstance(statement, ast.Assign) and listed
-            else [node]
-        )
-        return bool(uses) and all(
-            any(isinstance(above, ast.Call) and self._is_sync(above) for above in ancestors(use))
-            for use in uses
-        )
+        uses: list[ast.expr] = [node]
+        if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.ListComp):
+            uses = [*uses_of(statement.targets[0])]
+        return bool(uses) and all(map(self._is_given_to_sync, uses))
 
-    def is_input(self, tensor: ast.expr, depth: int = 0) -> bool:
-        """An input that asks for its gradient. Apex left such gradients scaled, and so do we."""
-        if not isinstance(tensor, ast.Name) or depth > 2:
+    def _is_given_to_sync(self, use: ast.expr) -> bool:
+        """As it is: the all-reduce of a gradient's norm is a statistic."""
+        call = next((above for above in ancestors(use) if isinstance(above, ast.Call)), None)
+        if call is None or use not in find(ast.expr, *arguments(call)) or not self._is_sync(call):
             return False
-        for binding in reaching(tensor):
-            value = assigned_value(binding)
-            if value is not None and _INPUT_MAKERS.search(unparse(value)):
-                return "Parameter" not in unparse(value) and not self._is_optimized(tensor)
-            if isinstance(binding, ast.arg):
-                given = [
-                    site.argument(binding) for site in self.flow.calls.callers(scope_of(binding))
-                ]
-                if any(g is not None and self.is_input(g, depth + 1) for g in given):
-                    return True
-        statements = [
-            statement_of(n)
-            for n in scope_of(tensor).module.names[tensor.id]
-            if scope_of(n) is scope_of(tensor)
-        ]
-        asks = re.compile(
-            rf"\b{tensor.id}\.(requires_grad = True|requires_grad_\((True)?\)|retain_grad\()"
+        return not any(
+            bends_gradients(self.flow, site.callee, site.taking(partial(within, use)))
+            for site in self.flow.calls.resolved(call)
         )
-        from_loop = any(
-            isinstance(a, ast.For) and "param" in unparse(a.iter) for a in ancestors(tensor)
-        )
-        return not from_loop and any(
-            not isinstance(s, ast.For | ast.If | ast.With) and asks.search(unparse(s))
-            for s in statements
-        )
-
-    def _is_optimized(self, tensor: ast.Name) -> bool:
-        """Whether an optimizer was given it, perhaps in a list of groups built beforehand."""
-        calls = [
-            c for o in self.setup.own_optimizers for c in self.setup.optimizers.constructions(o)
-        ]
-        names = find(ast.Name, *calls)
-        for name in names:
-            made = [assigned_value(binding) for binding in reaching(name)]
-            lists = [x for x in made if isinstance(x, ast.List | ast.Dict | ast.Tuple | ast.BinOp)]
-            held = find(ast.Name, *lists, *(fillings(name) if lists else ()))
-            names += [other for other in held if other not in names]
-        return any(name.id == tensor.id for name in names)
 
     def in_block(self, node: ast.AST) -> bool:
         """In a `scale_loss` block, or in that of a context manager that yields from one."""
@@ -467,26 +481,15 @@ class Events:
     def lends_scaled_loss(self, item: ast.withitem) -> bool:
         return bool(self.lenders) and not self.lenders.isdisjoint(managers_of(self.flow, item))
 
-    @functools.cached_property
+    @cached_property
     def lenders(self) -> set[Scope]:
         """The functions that `yield` inside a `scale_loss` block."""
         return {scope_of(call) for call in self.scale_losses if find(ast.Yield, statement_of(call))}
 
 
-def _is_edited_further(method: ast.AST | None) -> bool:
-    """`p.grad.mul_(k).clamp_(a, b)`: a harmless method in place, and then one that is not."""
-    while isinstance(method, ast.Attribute) and method.attr in _LINEAR | {"zero_"}:
-        method = parent(call_of(method) or method)
-        if isinstance(method, ast.Attribute) and method.attr not in _LINEAR | {"zero_"}:
-            return True
-    return False
-
-
-def _ignores_scale(above: ast.AST | None, method: str) -> bool:
-    if isinstance(above, ast.Compare):
-        return constant(above.comparators[0]) is None
-    if isinstance(above, ast.AugAssign):
-        return isinstance(above.op, ast.Mult | ast.Div) and not any(
-            n.attr == "grad" for n in find(ast.Attribute, above.value)
-        )
-    return method in _LINEAR or method in ("shape", "size", "dtype", "device", "is_sparse")
+def _yields_gradients(name: ast.Name) -> bool:
+    """A generator expression reads them where it is used up, not where it is written."""
+    if not isinstance(name.ctx, ast.Load) or "grad" not in scope_of(name).module.attributes:
+        return False
+    value = sole_value(name)
+    return isinstance(value, ast.GeneratorExp) and any(map(is_gradient, walk_local(value)))

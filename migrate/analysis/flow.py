@@ -14,6 +14,7 @@ from .modules import Module, Scope, body_scope, module_of, scope_of
 from .project import Project
 from .solver import Solver
 from .syntax import (
+    NOT_CONSTANT,
     Comprehension,
     Function,
     argument,
@@ -338,7 +339,9 @@ class Flow:
             yield from self.items(self.values(node.left) + self.values(node.right))
         elif isinstance(node, ast.Dict):
             pairs = zip(node.keys, node.values, strict=True)
-            found = [value for k, value in pairs if key == ANY or constant(k) in (key, ...)]
+            found = [
+                value for k, value in pairs if key == ANY or constant(k) in (key, NOT_CONSTANT)
+            ]
         elif isinstance(node, ast.Tuple | ast.List | ast.Set):
             exact = not any(isinstance(item, ast.Starred) for item in node.elts)
             found = node.elts[key : key + 1] if exact and isinstance(key, int) else list(node.elts)
@@ -366,7 +369,9 @@ def _filed_under(value: ast.expr, key: Key) -> bool:
     statement = parent(value)
     target = statement.targets[0] if isinstance(statement, ast.Assign) else None
     return (
-        key == ANY or not isinstance(target, ast.Subscript) or constant(target.slice) in (key, ...)
+        key == ANY
+        or not isinstance(target, ast.Subscript)
+        or constant(target.slice) in (key, NOT_CONSTANT)
     )
 
 

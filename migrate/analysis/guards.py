@@ -6,18 +6,76 @@ import re
 from . import values as v
 from .apex_names import SCALE_LOSS
 from .availability import Availability
-from .bindings import sole_value
+from .bindings import reaching, sole_value
 from .initialize import Initialize
+from .modules import scope_of
 from .setups import Setup
-from .syntax import branches, constant, dotted, find, last_name, parent, receiver, same, unparse
+from .steadiness import is_steady
+from .syntax import (
+    NOT_CONSTANT,
+    branches,
+    constant,
+    dotted,
+    find,
+    last_name,
+    local_ancestors,
+    loops_around,
+    parent,
+    receiver,
+    same,
+    start,
+    unparse,
+    within,
+)
 
+_MAX_CALLER_DEPTH = 3
 _ABOUT_PRECISION = re.compile(
     r"fp_?16|(?<![a-z])amp|apex|half|mixed|precision|opt_level|float16|O0", re.I
 )
 
 
+_COUNTER = re.compile(r"(\w*_)?(step|epoch|iter|iteration|it|idx|i|count)")
+_HAS_A_GPU = re.compile(
+    r"[\w.]*cuda\.is_available\(\)"
+    r"|([\w.]+\.)?_?((use|has|is|on|with)_)?(cuda|gpu)s?(_available)?"
+    r"|not [\w.]*((no|disable)_(cuda|gpu)|cpu)"
+    r"|.*(device|gpu)\S* (== .*'cuda.*|!= .*'cpu'\)?|is not None|>= 0|> -1|!= -1)"
+    r"|.*(gpus?|gpu_ids\)|device_count\(\))\)? (> 0|>= 1|!= 0)"
+    r"|'cuda' in .*|.*\.startswith\('cuda'\)",
+    re.I,
+)
+
+
 def is_about_precision(test: ast.expr) -> bool:
-    return bool(_ABOUT_PRECISION.search(unparse(test)))
+    """`step == args.fp16_start` is about time: it stops holding while Apex stays on."""
+    sides = [test.left, *test.comparators] if isinstance(test, ast.Compare) else []
+    counts = any(_COUNTER.fullmatch(last_name(side)) for side in sides)
+    return bool(_ABOUT_PRECISION.search(unparse(test))) and not counts
+
+
+def asks_for_a_gpu(test: ast.expr) -> bool:
+    """Whether it only tells a GPU from the CPU, unlike `args.n_gpu > 1` or `args.gpu_fp16`."""
+    return bool(_HAS_A_GPU.fullmatch(unparse(test))) and not is_about_precision(test)
+
+
+def is_used_up(guard: ast.expr, call: ast.AST) -> bool:
+    """`not self.ready`, in a function that sets `self.ready = True` whenever it makes the call."""
+    for statement in find(ast.Assign, *scope_of(call).body):
+        is_handler = any(isinstance(a, ast.ExceptHandler) for a in local_ancestors(statement))
+        if is_handler or not set(branches(statement)) <= set(branches(call)):
+            continue
+        value = constant(statement.value)
+        for name in map(unparse, statement.targets):
+            falsified = {True: f"not {name}", False: name, None: f"{name} is not None"}
+            spent = falsified[value] if isinstance(value, bool | None) else f"{name} is None"
+            if unparse(guard) == spent and _is_tested_before(name, statement, call):
+                return True
+    return False
+
+
+def _is_tested_before(name: str, assignment: ast.Assign, call: ast.AST) -> bool:
+    tests = (branch.test for branch, _ in branches(call) if name in unparse(branch.test))
+    return any(start(test) < start(assignment) for test in tests)
 
 
 def conjuncts(test: ast.expr, truth: bool = True) -> list[ast.expr]:
@@ -50,7 +108,11 @@ class Guards:
         self.setup = setup
         self.availability = availability
         training = [i for i in setup.initializes if i.optimizers]
-        self._given = [self.around(i.call) + self.own_terms(i) for i in training]
+        self._given = [
+            [term for term in self.around(i.call) if not is_used_up(term, i.call)]
+            + self.own_terms(i)
+            for i in training
+        ]
         self._assumed = [term for call in setup.calls(SCALE_LOSS) for term in self._exclusive(call)]
 
     def around(self, node: ast.AST, outside: ast.AST | None = None) -> list[ast.expr]:
@@ -63,12 +125,45 @@ class Guards:
                 found += conjuncts(test, truth)
         return found
 
+    def excludes(self, node: ast.AST) -> bool:
+        """Whether it lies in a branch that is never taken while the scaler is enabled."""
+        return any(self.truth_when_on(term) is False for term in self.around(node))
+
+    def may_lapse(self, guard: ast.expr, initialize: Initialize) -> bool:
+        """Whether it may fail later, when Apex is on all the same, as `epoch == 0` does."""
+        if is_used_up(guard, initialize.call):
+            return True
+        if is_about_precision(guard) or asks_for_a_gpu(guard):
+            return False
+        if not is_steady(guard, self.setup.activities[initialize]):
+            return True
+        names = [name for name in find(ast.Name, guard) if parent(name) is not None]
+        return any(self._varies_by_call(binding) for name in names for binding in reaching(name))
+
+    def _varies_by_call(self, binding: ast.AST, depth: int = 0) -> bool:
+        """A parameter that gets a loop's variable, or other values from other callers."""
+        if not isinstance(binding, ast.arg) or depth > _MAX_CALLER_DEPTH:
+            return False
+        sites = self.setup.flow.calls.callers(scope_of(binding))
+        given = [site.argument(binding) for site in sites]
+        if len({unparse(each) if each else "" for each in given}) > 1:
+            return True
+        return any(
+            self._varies_by_call(source, depth + 1)
+            or any(within(source, loop) for loop in loops_around(name))
+            for name in find(ast.Name, *filter(None, given))
+            for source in reaching(name)
+        )
+
     def own_terms(self, initialize: Initialize) -> list[ast.expr]:
         """What the arguments of `initialize` add: `enabled`, and a level that is not O0."""
         if initialize.never_casts:
             return [ast.Constant(False)]
         found: list[ast.expr] = []
-        if "enabled" in initialize.options and constant(initialize.options["enabled"]) is ...:
+        if (
+            "enabled" in initialize.options
+            and constant(initialize.options["enabled"]) is NOT_CONSTANT
+        ):
             enabled = self.availability.simplify(initialize.options["enabled"])
             found += [] if enabled is True else conjuncts(enabled or ast.Constant(False))
         if "O0" in initialize.levels:
@@ -126,7 +221,7 @@ class Guards:
 def not_o0(level: ast.expr) -> list[ast.expr]:
     if isinstance(level, ast.IfExp):
         body, orelse = constant(level.body), constant(level.orelse)
-        if ... not in (body, orelse):
+        if NOT_CONSTANT not in (body, orelse):
             return conjuncts(level.test, orelse == "O0")
         if "O0" in (body, orelse):
             chosen = level.body if orelse == "O0" else level.orelse

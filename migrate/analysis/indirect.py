@@ -7,19 +7,48 @@ from collections.abc import Iterator
 from . import values as v
 from .flow import Flow
 from .modules import Scope, body_scope
-from .syntax import Function, arguments, decorator_names, last_name, unique
+from .syntax import Function, arguments, decorator_names, last_name, receiver, unique, unparse
 
-_APPLIERS = frozenset({"apply", "map", "starmap", "filter", "tree_map", "sorted", "max", "min"})
+_ONLY_KEEPS = re.compile(r"register|hook|partial|isinstance|callable|append|setattr")
+_NOT_IMPLICIT = ("__init__", "__call__", "__enter__", "__exit__")
+_LOOKUPS = ("builtins.", "importlib.")
 _PROPERTY = re.compile(r"@property\s+(?:@.*\s+)*def\s+(\w+)")
 
 
 def applied_by(flow: Flow, call: ast.Call) -> list[Scope]:
-    """`f` in `model.apply(f)` and `map(f, items)`. A lambda is a part of its statement already."""
-    if last_name(call.func) not in _APPLIERS or flow.calls.resolved(call):
+    """What outside code is handed and may run: `f` in `model.apply(f)` and `pool.submit(f)`.
+
+    A lambda is a part of its statement already.
+    """
+    if _ONLY_KEEPS.search(last_name(call.func)) or flow.calls.resolved(call):
         return []
     named = [given for given in arguments(call) if isinstance(given, ast.Name | ast.Attribute)]
     values = (x for given in named for x in flow.values(given))
     return unique(body_scope(x.node) for x in values if isinstance(x, v.Callable))
+
+
+def special_methods_behind(flow: Flow, call: ast.Call) -> list[Scope]:
+    """`__float__` in `float(x)`, and the like for other builtins."""
+    if not any(name.startswith("builtins.") for name in flow.externals(call.func)):
+        return []
+    values = (x for given in call.args for x in flow.values(given))
+    kinds = (k for x in values if isinstance(x, v.Instance) for k in flow.classes.lineage(x.node))
+    methods = (method for kind in kinds for method in body_scope(kind).inner)
+    return [m for m in methods if m.name.startswith("__") and m.name not in _NOT_IMPLICIT]
+
+
+def reading_namesakes(flow: Flow, call: ast.Call) -> list[Scope]:
+    """The functions that touch gradients and share a name with a method of an unknown object."""
+    owner, name = receiver(call), last_name(call.func)
+    if owner is None or flow.calls.callees(call) or "sched" in unparse(owner).lower():
+        return []
+    values = flow.values(owner)
+    is_known = any(isinstance(x, v.External | v.Instance | v.Super | v.Container) for x in values)
+    if is_known or any(not maker.startswith(_LOOKUPS) for maker in flow.makers(values)):
+        return []
+    modules = flow.project.search(name, r"(?s)def {}\(.*?(\.grad\b|clip_grad)")
+    functions = (body_scope(each) for module in modules for each in module.definitions[name])
+    return [f for f in functions if "param_groups" not in unparse(f.node)]  # no optimizers
 
 
 def properties_behind(flow: Flow, read: ast.Attribute) -> list[Scope]:

@@ -9,7 +9,7 @@ from .bindings import sole_value
 from .flow import Flow
 from .modules import Scope, scope_of
 from .settings import Settings
-from .syntax import constant, last_name, parent, statement_of
+from .syntax import NOT_CONSTANT, constant, last_name, parent, statement_of
 
 LEVELS = ("O0", "O1", "O2", "O3")
 _INITIALIZE = [
@@ -67,7 +67,7 @@ class Initialize:
     @property
     def never_casts(self) -> bool:
         enabled = constant(self.options.get("enabled", ast.Constant(True)))
-        return self.levels == {"O0"} or (enabled is not ... and not enabled)
+        return self.levels == {"O0"} or (enabled is not NOT_CONSTANT and not enabled)
 
     @property
     def halves_weights(self) -> bool:

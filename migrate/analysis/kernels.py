@@ -13,6 +13,7 @@ from .dispatch import Dtypes, Sources
 from .extensions import Extensions, Use
 from .modules import Scope, body_scope, module_of, scope_of
 from .syntax import (
+    NOT_CONSTANT,
     Function,
     arguments,
     constant,
@@ -92,7 +93,7 @@ class KernelFunction:
             for parameter in unique(found)
             if parameter in self.declared
             and not _INTEGER_NAME.search(parameter.arg)
-            and constant(default_of(self.forward, parameter)) in (None, ...)
+            and constant(default_of(self.forward, parameter)) in (None, NOT_CONSTANT)
         ]
 
     @cached_property

@@ -11,7 +11,7 @@ from ..sources import SourceFile
 from ..sources.lexing import LINE as LINE
 from ..sources.limits import MAX_DEPTH
 from ..sources.parsing import nested_too_deeply, parse
-from .syntax import Definition, Function, decorator_names, start, unparse
+from .syntax import Definition, Function, decorator_names, parameters, start, unparse
 
 _LEAVES = (ast.expr_context, ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
 
@@ -44,6 +44,11 @@ class Scope:
     @property
     def body(self) -> list[ast.stmt]:
         return self.node.body if isinstance(self.node, Definition | ast.Module) else []
+
+    @property
+    def parameters(self) -> list[ast.arg]:
+        """Less `*args` and `**kwargs`."""
+        return parameters(self.node) if isinstance(self.node, Function | ast.Lambda) else []
 
     @property
     def owner_class(self) -> ast.ClassDef | None:

@@ -47,8 +47,8 @@ def play(trace: Trace, optimizers: int) -> Outcome:
     for node, state in pending:
         for following in sorted(trace.following[node]):
             event = trace.events[following] or _NOTHING
-            for slot in event.slots:
-                outcome.gradients[event][slot].add(state[slot][0])
+            for slot, (grads, _) in enumerate(state):
+                outcome.gradients[event][slot].add(grads)
             if fault := _fault(event, state):
                 outcome.faults.setdefault(event, fault)
             after = tuple(

@@ -7,7 +7,7 @@ from . import values as v
 from .bindings import assigned_value, reaching
 from .flow import Flow
 from .modules import module_of, scope_of
-from .syntax import argument, constant, dotted, last_name, parent, unique
+from .syntax import NOT_CONSTANT, argument, constant, dotted, last_name, parent, unique
 
 _MAX_CONFIG_FILES = 300
 _BOOL_CALLS = frozenset({"bool", "hasattr", "isinstance", "is_available", "is_enabled"})
@@ -59,7 +59,7 @@ class Settings:
                 found += [
                     constant(assigned_value(t)) for t in targets if isinstance(t.ctx, ast.Store)
                 ]
-        found = [value for value in found if value is not ...]
+        found = [value for value in found if value is not NOT_CONSTANT]
         return found or self._configured_levels(last_name(setting))
 
     def _configured_levels(self, name: str) -> list[object]:

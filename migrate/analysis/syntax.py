@@ -10,6 +10,9 @@ Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 Jump = ast.Return | ast.Continue | ast.Break
 
+NOT_CONSTANT = ...
+"""None will not do, since it is a constant itself."""
+
 _Node = TypeVar("_Node", bound=ast.AST)
 _Item = TypeVar("_Item")
 
@@ -192,8 +195,8 @@ def root_name(node: ast.AST) -> ast.Name | None:
 
 
 def constant(node: ast.AST | None) -> object:
-    """The value of a literal, or Ellipsis for anything else."""
-    return node.value if isinstance(node, ast.Constant) else ...
+    """The value of a literal, or `NOT_CONSTANT`."""
+    return node.value if isinstance(node, ast.Constant) else NOT_CONSTANT
 
 
 def receiver(call: ast.AST, *methods: str) -> ast.expr | None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
+from .changes import Changes
 from .events import Act, Event, Events, Slots
 from .guards import Guards, conjuncts, negation
 from .modules import Scope, scope_of
@@ -25,10 +26,8 @@ from .syntax import (
     find,
     header_expressions,
     is_pure,
-    last_name,
     local_ancestors,
     parameters,
-    targets_in,
     unique,
     unparse,
 )
@@ -43,6 +42,7 @@ Marks = dict[tuple[ast.stmt, bool], list[Event]]
 _MAX_CASES = 24
 _MAX_DETAILED_NODES = 4000
 _MAX_CALL_DEPTH = 12
+_USING_GRADIENTS = frozenset({Act.READ, Act.STEP})
 _CHANGES_BY_ITSELF = re.compile(r"%|iter|step\b|epoch|count|idx|random|\(")
 
 
@@ -95,6 +95,8 @@ class Tracer:
         self.trace = Trace()
         self._numbers: dict[object, int] = {}
         self._exits: dict[int, States] = {}
+        self._reached: list[int] = []
+        self._changes = Changes(events.passes.activity)
         self._known: dict[ast.AST, list[Event]] = {}
         self._relevant: dict[ast.stmt, bool] = {}
         self._branches: dict[tuple[ast.If, bool], tuple[bool, Facts, list[Facts]]] = {}
@@ -148,6 +150,7 @@ class Tracer:
                 self.trace.events.append(event)
             self.trace.following[previous].add(number)
             reached.add((number, facts))
+            self._reached.append(number)
         return reached
 
     def _call(self, function: Scope, states: States, frame: _Frame) -> States:
@@ -168,15 +171,15 @@ class Tracer:
 
     def _statement(self, statement: ast.stmt, states: States, frame: _Frame) -> States:
         if not self._matters(statement):
-            return _forget(states, statement)
+            return self._forget(states, statement)
         if isinstance(statement, ast.With) and (scaling := self._scaling(statement)):
             inside = [e for s in statement.body for e in self._flattened(self._of(s))]
             readers = [
                 replace(e, act=Act.READ_IN_BLOCK) for e in inside if e.act in (Act.READ, Act.SYNC)
             ]
-            return self._emit([*readers, *scaling], _forget(states, statement), frame)
+            return self._emit([*readers, *scaling], self._forget(states, statement), frame)
         for expression in header_expressions(statement):
-            states = _forget(self._expression(expression, states, frame), expression)
+            states = self._forget(self._expression(expression, states, frame), expression)
         if isinstance(statement, ast.If):
             taken, skipped = (self._assume(statement, truth, states) for truth in (True, False))
             return self._block(statement.body, taken, frame) | self._block(
@@ -206,7 +209,7 @@ class Tracer:
         seen: set[Facts] = set()
         finished: States = set()
         while True:
-            entering = {(n, _lasting(facts, loop)) for n, facts in _forget(states, loop)}
+            entering = {(n, _lasting(facts, loop)) for n, facts in self._forget(states, loop)}
             entering = {s for s in self._join(loop, entering, frame.path) if s[1] not in seen}
             if not entering:
                 break
@@ -224,11 +227,16 @@ class Tracer:
 
     def _attempt(self, attempt: ast.Try, states: States, frame: _Frame) -> States:
         inner = replace(frame, raises=set())
-        finished = self._block(attempt.orelse, self._block(attempt.body, states, inner), frame)
+        first = len(self._reached)
+        completed = self._block(attempt.body, states, inner)
+        midway = {(node, Facts()) for node in self._reached[first:]}
+        finished = self._block(attempt.orelse, completed, frame)
         frame.raises.update(inner.raises)
-        for handler in attempt.handlers:
-            if attempt not in self.guards.availability.guards:
-                finished |= self._block(handler.body, states | inner.raises, frame)
+        for handler in [] if attempt in self.guards.availability.guards else attempt.handlers:
+            # Any statement may raise. That only matters to a handler that uses the gradients.
+            acts = {e.act for s in handler.body for e in self._flattened(self._of(s))}
+            entering = states | inner.raises | (midway if acts & _USING_GRADIENTS else set())
+            finished |= self._block(handler.body, entering, frame)
         return self._block(attempt.finalbody, finished, frame)
 
     def _assume(self, branch: ast.If, truth: bool, states: States) -> States:
@@ -329,6 +337,12 @@ class Tracer:
             order = sorted(acts, key=lambda act: (act in (Act.ZERO, Act.MAYBE_ZERO), act.value))
             yield from (replace(event, act=act) for act in order)
 
+    def _forget(self, states: States, node: ast.AST) -> States:
+        """Drop what is known about anything that the node may change."""
+        if not any(facts for _, facts in states):
+            return states
+        return {(n, _without(facts, self._changes.made_by(node))) for n, facts in states}
+
     def _emit(self, events: Iterable[Event], states: States, frame: _Frame) -> States:
         for event in events:
             named = [self._slots(e, frame) for e in self.events.optimizers_in(event)]
@@ -367,15 +381,6 @@ def _atoms(test: ast.expr) -> list[str]:
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return _atoms(test.operand)
     return [min(unparse(test), unparse(negation(test)), key=lambda text: (len(text), text))]
-
-
-def _forget(states: States, node: ast.AST) -> States:
-    """Drop what is known about anything that the node assigns to."""
-    if not any(facts for _, facts in states):
-        return states
-    if "assigned" not in node.__dict__:
-        node.__dict__["assigned"] = frozenset(map(last_name, targets_in(node)))
-    return {(n, _without(facts, node.__dict__["assigned"])) for n, facts in states}
 
 
 @lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ from .. import codes
 from ..analysis.batchnorm import Networks, Seen, may_build_graphs
 from ..analysis.modules import module_of, text_of
 from ..analysis.passes import Passes
-from ..analysis.syntax import argument, constant, dotted, last_name
+from ..analysis.syntax import NOT_CONSTANT, argument, constant, dotted, last_name
 from .fates import Fate
 from .hazards import Hazards
 
@@ -47,7 +47,7 @@ def run_batchnorm_in_fp32(hazards: Hazards, fate: Fate) -> None:
 def _is_on_request(call: ast.Call) -> bool:
     """`backward(create_graph=second_order)`: a rare optimizer must not slow every run down."""
     flag = argument(call, None, "create_graph")
-    return last_name(call.func) == "backward" and constant(flag) is ...
+    return last_name(call.func) == "backward" and constant(flag) is NOT_CONSTANT
 
 
 def _register(hazards: Hazards, fate: Fate, call: ast.Call) -> bool:

@@ -20,6 +20,7 @@ from ..analysis.syntax import (
     find,
     header_expressions,
     last_name,
+    loops_around,
     parent,
     statement_of,
     unique,
@@ -69,6 +70,21 @@ class Home(ABC):
     def variable(self, initialize: Initialize, scaler: int) -> str:
         return self.names[scaler]
 
+    def outlives_its_call(self, scope: Scope) -> bool:
+        """Whether a later call of the function may skip `initialize`, and still need the scaler."""
+        guards, calls = self.context.guards, self.context.flow.calls
+        callers = [s for s in self.context.activity.after if s.outer]
+        is_repeated = scope.outer is not None and any(
+            len(sites) > 1 or any(loops_around(site.call) for site in sites)
+            for sites in map(calls.callers, callers)
+        )
+        return is_repeated and any(
+            guards.may_lapse(term, initialize)
+            for initialize in self.initializes
+            if initialize.scope is scope
+            for term in guards.around(initialize.call)
+        )
+
     def finish(self) -> None:  # noqa: B027
         """Make the edits that wait for all uses to be known."""
 
@@ -111,6 +127,8 @@ class LocalHome(Home):
         return self.names[scaler]
 
     def _sees(self, scope: Scope) -> bool:
+        if any(map(self.outlives_its_call, self.scopes)):
+            return False
         visible = any(outer in self.scopes for outer in scope.chain())
         in_main_block = any(is_main_guard(a) for i in self.initializes for a in ancestors(i.call))
         is_global = visible and scope not in self.scopes and scope.module.scope in self.scopes
@@ -128,6 +146,8 @@ class ParameterHome(LocalHome):
         scope, calls = real_scope(node), self.context.flow.calls
         if self._sees(scope) or scope in seen:
             return True
+        if scope in self.scopes and self.outlives_its_call(scope):
+            return False
         if not isinstance(scope.node, Function) or scope.owner_class or scope.node.decorator_list:
             return False
         sites = calls.callers(scope)

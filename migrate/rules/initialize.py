@@ -4,8 +4,8 @@ import ast
 
 from .. import codes
 from ..analysis import values as v
-from ..analysis.bindings import sole_value
-from ..analysis.guards import is_about_precision
+from ..analysis.bindings import sole_value, uses_of
+from ..analysis.guards import is_about_precision, is_used_up
 from ..analysis.initialize import Initialize
 from ..analysis.modules import body_scope, scope_of, text_of
 from ..analysis.project import is_main_guard
@@ -57,6 +57,10 @@ def check_initialize(context: Context, initialize: Initialize) -> None:
         raise Obstacle(
             codes.UNSUPPORTED_INITIALIZE, call, "`cast_model_outputs` is not `torch.float32`"
         )
+    if "models" not in initialize.options and isinstance(statement, ast.Assign):
+        handle = statement.targets[0]
+        if not isinstance(handle, ast.Name) or uses_of(handle):
+            raise Obstacle(codes.PRIVATE_API, call, "the handle of the old `amp.init` API is used")
     _report(context, initialize)
 
 
@@ -321,7 +325,12 @@ class Creation:
     def _is_steady(self, initialize: Initialize, outer: list[ast.stmt]) -> bool:
         """Whether every round of the loop around it decides alike, unlike `if epoch == 0`."""
         terms = self.context.guards.around(initialize.call, outer[-1])
-        return all(is_about_precision(term) and "init" not in unparse(term) for term in terms)
+        return all(
+            is_about_precision(term)
+            and "init" not in unparse(term)
+            and not is_used_up(term, initialize.call)
+            for term in terms
+        )
 
     def _can_hoist(self, initialize: Initialize, outer: list[ast.stmt]) -> bool:
         assert self.home

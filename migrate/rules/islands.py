@@ -1,6 +1,7 @@
 """Calls that must run with autocast off, in code that a region may enclose."""
 
 import ast
+import re
 from collections.abc import Callable
 
 from .. import codes
@@ -20,13 +21,13 @@ from ..analysis.syntax import (
 from ..analysis.torch_ops import LOWERED, SHAPING
 from .context import Context
 
+_CASTS_OFF = re.compile(r"autocast\(.*(?<!cache_enabled=)False|disable_casts")
+
 
 def is_protected(call: ast.Call) -> bool:
     blocks_around = (above for above in local_ancestors(call) if isinstance(above, ast.With))
     managers = [unparse(item) for block in blocks_around for item in block.items]
-    return any(
-        ("autocast(" in text and "False" in text) or "disable_casts" in text for text in managers
-    )
+    return any(map(_CASTS_OFF.search, managers))
 
 
 def protect(context: Context, call: ast.Call, is_alike: Callable[[ast.Call], bool]) -> None:

@@ -7,6 +7,7 @@ from ..analysis import values as v
 from ..analysis.bindings import sole_value
 from ..analysis.modules import Module, module_of, scope_of, text_of
 from ..analysis.syntax import (
+    NOT_CONSTANT,
     argument,
     call_of,
     constant,
@@ -66,7 +67,7 @@ def _limit_masks(context: Context, module: Module) -> None:
         number = (
             constant(fill.operand)
             if isinstance(fill, ast.UnaryOp) and isinstance(fill.op, ast.USub)
-            else ...
+            else NOT_CONSTANT
         )
         is_too_big = isinstance(number, int | float) and _HALF_MAX < number < float("inf")
         after_einsum = any(last_name(c.func) in _NEWLY_HALF for c in scope_of(method).calls)

@@ -3,16 +3,15 @@
 import ast
 
 from .. import codes
-from ..analysis.apex_names import MASTER_PARAMS, SCALE_LOSS
+from ..analysis.apex_names import MASTER_PARAMS
 from ..analysis.availability import Availability
-from ..analysis.bindings import uses_of
 from ..analysis.events import Slots
 from ..analysis.modules import Module
 from ..analysis.passes import Effect
 from ..analysis.precision import Precision
-from ..analysis.setups import Setup, scaled_optimizers
+from ..analysis.setups import Setup
 from ..analysis.slices import Slice
-from ..analysis.syntax import arguments, find, last_name, parent, receiver, unique
+from ..analysis.syntax import arguments, find, last_name, receiver, unique
 from ..analysis.torch_ops import LOWERED
 from ..options import Options
 from . import state
@@ -23,6 +22,7 @@ from .custom_functions import restore_casts_in_backward
 from .demand import Demand, loss_slices
 from .half_finished import retire_apex_branches
 from .handed_out import widen_handed_out
+from .hidden import check_nothing_is_hidden
 from .homes import Home, LocalHome, Need, ParameterHome, SelfHome
 from .initialize import Creation, check_initialize
 from .islands import keep_explicit_fp32
@@ -34,16 +34,14 @@ from .placement import make_schedule
 from .plan import Obstacle, Plan
 from .readers import rewrite_early_readers, rewrite_master_params
 from .regions import Regions
-from .scaffolding import is_question
 from .scale_loss import check_scale_loss, rewrite_backwards
 from .schedule import Schedule
 from .steps import check_steps, rewrite_steps
 from .switches import Switches
 from .twins import merge_twins
 from .unseen_passes import note_unseen_passes
+from .unsupported import check_master_weights, check_uses, check_weights_stay_fp32
 from .widening import widen_at_uses
-
-_CALLED = (SCALE_LOSS, MASTER_PARAMS, state.STATE_DICT, state.LOAD_STATE_DICT)
 
 
 def plan_native(setup: Setup, availability: Availability, options: Options) -> Plan:
@@ -71,103 +69,15 @@ def plan_native(setup: Setup, availability: Availability, options: Options) -> P
 
 
 def _check(context: Context) -> None:
-    for use in context.setup.uses:
-        if (
-            use.name in _CALLED
-            and use.call is None
-            and not is_question(use.node, context.availability)
-        ):
-            raise Obstacle(
-                codes.AMP_AS_VALUE,
-                use.node,
-                f"`{last_name(use.node)}` is passed on instead of being called",
-            )
-        if use.name not in (*_CALLED, state.LOSS_SCALERS, "apex.amp") and not is_question(
-            use.node, context.availability
-        ):
-            raise Obstacle(
-                codes.PRIVATE_API,
-                use.node,
-                f"`torch.amp` has nothing like `{use.name.removeprefix('apex.')}`",
-            )
+    check_uses(context)
     for initialize in context.setup.initializes:
         check_initialize(context, initialize)
-        statement = initialize.statement
-        if "models" not in initialize.options and isinstance(statement, ast.Assign):
-            handle = statement.targets[0]
-            if not isinstance(handle, ast.Name) or uses_of(handle):
-                raise Obstacle(
-                    codes.PRIVATE_API,
-                    initialize.call,
-                    "the handle of the old `amp.init` API is used",
-                )
-    _check_nothing_is_hidden(context)
+    check_nothing_is_hidden(context)
     check_managers(context)
     for call in context.events.scale_losses:
         check_scale_loss(context, call)
-        if not context.events.everything:
-            raise Obstacle(
-                codes.NO_INITIALIZE, call, "no `amp.initialize` with an optimizer leads here"
-            )
-    for module in context.project.search("_amp_stash"):
-        for node in ast.walk(module.tree):
-            named = "_amp_stash" in (getattr(node, "attr", None), getattr(node, "value", None))
-            test = parent(parent(node) or node)
-            if (
-                named
-                and isinstance(test, ast.If)
-                and not test.orelse
-                and all(isinstance(s, ast.Pass) for s in test.body)
-            ):
-                context.edits.remove(test)
-            elif named and context.events.everything and context.activity.covers(node):
-                raise Obstacle(
-                    codes.PRIVATE_API,
-                    node,
-                    "`_amp_stash` holds Apex's master weights, which no longer exist",
-                )
-    for scope in context.activity.after if context.events.scale_losses else ():
-        for call in filter(context.activity.covers, scope.calls):
-            model = receiver(call, "half")
-            excluded = any(
-                context.guards.truth_when_on(t) is False for t in context.guards.around(call)
-            )
-            if model is not None and context.passes.is_model(model) and not excluded:
-                raise Obstacle(
-                    codes.HALF_WEIGHTS,
-                    call,
-                    "GradScaler cannot train weights that are cast to half by hand",
-                )
-
-
-def _check_nothing_is_hidden(context: Context) -> None:
-    scaled = [e for call in context.events.scale_losses for e in scaled_optimizers(call)]
-    for optimizer in (*scaled, *(mention.value for mention in context.setup.step_mentions)):
-        if context.events.may_be_wrapper(optimizer):
-            message = (
-                "this is the initialized optimizer on some paths, and a wrapper around it on others"
-            )
-            raise Obstacle(codes.STEP_NOT_FOUND, optimizer, message)
-    for call in (call for scope in context.activity.scopes for call in scope.calls):
-        is_block = last_name(call.func) == "scale_loss" and isinstance(parent(call), ast.withitem)
-        if (
-            is_block
-            and not context.flow.externals(call.func)
-            and not context.flow.calls.resolved(call)
-        ):
-            raise Obstacle(
-                codes.AMP_AS_VALUE, call, "we cannot tell whether this is Apex's `scale_loss`"
-            )
-        if context.events.scale_losses and context.passes.is_model_call(call):
-            _check_no_backward_inside(context, call)
-
-
-def _check_no_backward_inside(context: Context, model_call: ast.Call) -> None:
-    for site in context.flow.calls.resolved(model_call):
-        for call in () if context.activity.enters(site) else site.callee.calls:
-            if receiver(call, "backward") is not None and context.passes.is_backward(call):
-                message = "the model runs this backward pass itself, where it cannot be scaled"
-                raise Obstacle(codes.SCALER_OUT_OF_REACH, call, message)
+    check_master_weights(context)
+    check_weights_stay_fp32(context)
 
 
 def _training(context: Context) -> tuple[Schedule | None, Home | None]:

@@ -57,7 +57,7 @@ class OptimizerHome(Home):
 
     def at(self, node: ast.AST, scaler: int, optimizer: ast.expr | None = None) -> str:
         scope = real_scope(node)
-        if scope in self.scopes and self._creates(scope, scaler):
+        if self._creates(scope, scaler) and not self.outlives_its_call(scope):
             self.uses.append(node)
             return self.names[scaler]
         shared = len(self.scalers) == 1

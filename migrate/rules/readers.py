@@ -7,14 +7,16 @@ from ..analysis.apex_names import MASTER_PARAMS
 from ..analysis.bindings import assigned_value, reaching, uses_of
 from ..analysis.events import Act, Event
 from ..analysis.homogeneity import ONE, ZERO, degree_of_call
-from ..analysis.modules import text_of
+from ..analysis.modules import scope_of, text_of
 from ..analysis.syntax import (
     ancestors,
     argument,
     call_of,
+    dotted,
     find,
     last_name,
     parent,
+    receiver,
     statement_of,
     unparse,
 )
@@ -25,6 +27,12 @@ from .schedule import Schedule
 from .twins import model_behind
 
 _LOOSE_CONTEXTS = (ast.Assign, ast.Return, ast.keyword, ast.Tuple, ast.List, ast.AnnAssign)
+_VIEWS = frozenset(
+    {"data", "detach", "view", "view_as", "flatten", "reshape", "squeeze", "unsqueeze", "narrow"}
+    | {"t", "T", "transpose", "permute", "contiguous", "select", "float", "to"}
+)
+"""What these return may share the gradient's memory."""
+_MAX_VIEWS = 6
 
 
 def rewrite_master_params(context: Context) -> None:
@@ -75,12 +83,14 @@ def _allow_for_scale(context: Context, event: Event, home: Home, scaler: int) ->
         _divide(context, node, scale())
     elif isinstance(node, ast.Call):
         degrees = {
-            degree_of_call(context.flow, site.callee) for site in context.flow.calls.callees(node)
+            degree_of_call(context.events, site.callee) for site in context.flow.calls.callees(node)
         }
         if degrees == {ONE}:
             _divide(context, node, scale())
         elif degrees != {ZERO}:
             raise _too_early(node, f"passes gradients to `{last_name(node.func)}`")
+    else:
+        raise _too_early(node, "generator reads gradients")
 
 
 def _too_early(node: ast.AST, what: str) -> Obstacle:
@@ -111,27 +121,48 @@ def _divide(context: Context, node: ast.expr, scale: str) -> None:
 def _is_only_read(context: Context, node: ast.expr, depth: int = 0) -> bool:
     """Whether an unscaled copy can stand in for the gradient."""
     above = parent(node)
-    if isinstance(getattr(node, "ctx", None), ast.Store) or depth > 6:
+    if isinstance(getattr(node, "ctx", None), ast.Store) or depth > _MAX_VIEWS:
         return False
+    if isinstance(above, ast.Attribute) and above.attr in _VIEWS:
+        return _is_only_read(context, call_of(above) or above, depth + 1)
     if isinstance(above, ast.Attribute):
-        shares_memory = above.attr in ("data", "detach", "view", "flatten", "t", "reshape")
-        if shares_memory:
-            return _is_only_read(context, call_of(above) or above, depth + 1)
         return not above.attr.endswith("_")
     if isinstance(above, ast.Subscript):
         return _is_only_read(context, above, depth + 1)
     if isinstance(above, ast.Assign):
-        target = above.targets[0]
-        return isinstance(target, ast.Name) and all(
-            _is_only_read(context, use, depth + 1) for use in uses_of(target)
-        )
+        uses = _uses_if_unchanged(above.targets[0])
+        return uses is not None and all(_is_only_read(context, use, depth + 1) for use in uses)
+    if isinstance(above, ast.List | ast.ListComp):
+        return _is_joined(above)
     if isinstance(above, ast.Call):
-        return context.passes.is_torch_op(above) and not (
-            last_name(above.func).endswith("_")
-            and above.args[:1] == [node]
-            and context.flow.externals(above.func)
-        )
+        return _call_only_reads(context, above, node, depth)
     return isinstance(above, ast.BinOp | ast.UnaryOp | ast.FormattedValue)
+
+
+def _call_only_reads(context: Context, call: ast.Call, given: ast.expr, depth: int) -> bool:
+    name, owner = last_name(call.func), receiver(call)
+    if not context.passes.is_torch_op(call):
+        return False
+    if context.flow.externals(call.func) and call.args[0] is given:
+        return _is_only_read(context, call, depth + 1) if name in _VIEWS else name[-1] != "_"
+    if name != "append":
+        return True
+    lists = reaching(owner) if isinstance(owner, ast.Name) else []
+    uses = [use for binding in lists for use in uses_of(binding)]
+    return bool(uses) and all(_is_joined(u) or last_name(parent(u) or u) == "append" for u in uses)
+
+
+def _uses_if_unchanged(target: ast.expr) -> list[ast.Name] | None:
+    """None unless it is a variable that no `*=` or the like changes in place."""
+    if not isinstance(target, ast.Name):
+        return None
+    updates = find(ast.AugAssign, *scope_of(target).body)
+    return None if any(dotted(each.target) == target.id for each in updates) else uses_of(target)
+
+
+def _is_joined(tensors: ast.expr) -> bool:
+    above = parent(tensors)
+    return isinstance(above, ast.Call) and last_name(above.func) in ("cat", "stack")
 
 
 def _report(context: Context, schedule: Schedule) -> None:

@@ -118,7 +118,6 @@ class Regions:
 
     def _is_exempt(self, statement: ast.stmt) -> bool:
         """Apex did not cast it: its casts were disabled, or the branch is not Apex's."""
-        guards = self.context.guards
         disabled = isinstance(statement, ast.With) and self.context.activity.disables_casts(
             statement
         )
@@ -130,9 +129,7 @@ class Regions:
             message = "regions in the code that trains here would undo this `disable_casts`"
             raise Obstacle(codes.CONFLICTING_AUTOCAST, statement, message)
         has_inference_setup = not all(i.optimizers for i in self.context.setup.initializes)
-        excluded = not has_inference_setup and any(
-            guards.truth_when_on(t) is False for t in guards.around(statement)
-        )
+        excluded = not has_inference_setup and self.context.guards.excludes(statement)
         if disabled or excluded:
             self.coverage.regions.append(statement)
         return disabled or excluded

@@ -35,6 +35,9 @@ def check_scale_loss(context: Context, call: ast.Call) -> None:
         raise Obstacle(
             codes.UNSUPPORTED_SCALE_LOSS, call, "the loss and the optimizer are not spelled out"
         )
+    if not context.events.everything:
+        message = "no `amp.initialize` with an optimizer leads here"
+        raise Obstacle(codes.NO_INITIALIZE, call, message)
     if argument(call, 5, "delay_overflow_check") is not None:
         raise Obstacle(
             codes.UNSUPPORTED_SCALE_LOSS, call, "GradScaler has no `delay_overflow_check`"

@@ -6,6 +6,7 @@ from .. import codes
 from ..analysis.initialize import Initialize
 from ..analysis.modules import text_of
 from ..analysis.syntax import (
+    NOT_CONSTANT,
     constant,
 )
 from ..edits import Line
@@ -34,7 +35,7 @@ def construction(
     lines: list[Line] = [
         f"{variable} = {spell.scaler(call, enabled, *_start(initialize, first_scale))}"
     ]
-    if literal is ... and not initialize.never_casts:
+    if literal is NOT_CONSTANT and not initialize.never_casts:
         given = spell.source(call, ast.Call(ast.Name("float"), [scale], []))
         is_static = ast.Compare(
             scale, [ast.NotIn()], [ast.Tuple([ast.Constant(None), ast.Constant("dynamic")])]

@@ -3,12 +3,14 @@
 import ast
 import re
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from .. import codes
 from ..analysis import values as v
 from ..analysis.bindings import assigned_value
 from ..analysis.events import Act, Event, Slots
 from ..analysis.homogeneity import ONE, ZERO, degree_of_call
+from ..analysis.inputs import is_input
 from ..analysis.modules import scope_of
 from ..analysis.passes import Kind
 from ..analysis.protocol import Grads, play
@@ -92,7 +94,7 @@ class _Sorter:
         self._sort_steps(plan)
         self._sort_readers(plan)
         self._check_zeroing()
-        self._check_preset_gradients()
+        self._check_preset_gradients(plan)
         return plan
 
     def _classify_bare_backwards(self) -> None:
@@ -107,7 +109,8 @@ class _Sorter:
             )
             twin = self._twin_slots(event.node)
             foreign = [e for slot in fed for e in ahead[slot] if e.act is Act.FOREIGN_STEP]
-            if twin:
+            serves_another = any(e.act is Act.FOREIGN_STEP for e in chain(*ahead.values())) or fed
+            if twin & fed or (twin and not serves_another):
                 self.order.bare[event.node] = twin
             elif fed and self._may_reach_model(event.node, assume=not foreign):
                 if foreign:
@@ -127,7 +130,7 @@ class _Sorter:
             if (
                 later
                 and isinstance(node.ctx, ast.Load)
-                and self.events.is_input(node.value)
+                and is_input(self.events.setup, node.value)
                 and not re.search(r"sign\(|zero_\(| is (not )?None", unparse(statement_of(node)))
             ):
                 message = (
@@ -197,11 +200,7 @@ class _Sorter:
                         codes.GRADIENT_ORDER, call, "we cannot tell when this backward pass runs"
                     )
         for event in plan.backwards:
-            later = [
-                other
-                for slot in event.slots
-                for other in self.order.after(event, slot, Act.ZERO, Act.STEP)
-            ]
+            later = self._until_applied(event, event.slots)
             for step in (other for other in later if other.act is Act.FOREIGN_STEP):
                 if self.events.shares_parameters(step) & event.slots:
                     message = (
@@ -260,12 +259,8 @@ class _Sorter:
             if self._reads_foreign_network(event):
                 plan.foreign_readers.append(event)
                 continue
-            pending = self.outcome.finds(event, Grads.SCALED)
-            later = [
-                other
-                for slot in pending
-                for other in self.order.after(event, slot, Act.ZERO, Act.STEP)
-            ]
+            pending = self.outcome.finds(event, Grads.SCALED) | self._others_at_risk(event)
+            later = self._until_applied(event, pending)
             early = any(other.act is Act.BACKWARD for other in later)
             if event.act is Act.MAYBE_READ:
                 certain = pending and not early and not self.outcome.finds(event, Grads.TRUE)
@@ -292,6 +287,23 @@ class _Sorter:
                     " the step",
                 )
 
+    def _until_applied(self, event: Event, slots: Slots) -> list[Event]:
+        """What follows an event, up to the step or the clearing of these optimizers' gradients."""
+        return [e for slot in slots for e in self.order.after(event, slot, Act.ZERO, Act.STEP)]
+
+    def _others_at_risk(self, reader: Event) -> Slots:
+        """The optimizers that it may read unannounced, and that only wait for their step."""
+        others = self.events.everything - reader.slots
+        if not others or self.events.reads_only_its_own(reader):
+            return frozenset()
+        found = set()
+        for slot in others:
+            acts = {event.act for event in self._until_applied(reader, frozenset({slot}))}
+            is_scaled = self.outcome.gradients[reader][slot] == {Grads.SCALED}
+            if is_scaled and Act.STEP in acts and acts.isdisjoint({Act.BACKWARD, Act.SYNC}):
+                found.add(slot)
+        return frozenset(found)
+
     def _inside(self, reader: Event, early: set[ast.AST], depth: int = 0) -> list[Event]:
         """A helper that only ever meets scaled gradients can allow for the scale where it reads."""
         flow = self.events.flow
@@ -300,7 +312,7 @@ class _Sorter:
             if isinstance(reader.node, ast.Call)
             else []
         )
-        is_simple = all(degree_of_call(flow, callee) in (ZERO, ONE) for callee in callees)
+        is_simple = all(degree_of_call(self.events, callee) in (ZERO, ONE) for callee in callees)
         is_shared = any(
             site.call not in early
             for callee in callees
@@ -367,7 +379,7 @@ class _Sorter:
                         " added to scaled ones; call `zero_grad()`",
                     )
 
-    def _check_preset_gradients(self) -> None:
+    def _check_preset_gradients(self, plan: Schedule) -> None:
         """Apex added a backward pass to what `.grad` held, both as true values."""
         for event in self.order.of(Act.READ):
             value = assigned_value(event.node)
@@ -381,6 +393,9 @@ class _Sorter:
                         "a scaled backward pass would be added to this unscaled gradient; add"
                         " it just before the step instead"
                     )
+                    raise Obstacle(codes.GRADIENT_ORDER, event.node, message)
+                if any(other in plan.steps for other in later):
+                    message = "this gradient is not scaled, and the step would unscale it"
                     raise Obstacle(codes.GRADIENT_ORDER, event.node, message)
 
 

@@ -5,7 +5,8 @@ import ast
 from .. import codes
 from ..analysis import values as v
 from ..analysis.events import Act, Event
-from ..analysis.modules import text_of
+from ..analysis.indirect import applied_by
+from ..analysis.modules import Scope, text_of
 from ..analysis.setups import scaled_optimizers
 from ..analysis.syntax import (
     Comprehension,
@@ -93,14 +94,27 @@ def _is_closure(context: Context, given: ast.expr, step: ast.Call) -> bool:
 
 def _is_lost(context: Context, call: ast.Call) -> bool:
     """A step that the trace never met, though no guard of Apex's keeps it away."""
-    excluded = any(context.guards.truth_when_on(t) is False for t in context.guards.around(call))
-    scope = real_scope(call)
-    return (
-        context.activity.covers(call)
-        and not excluded
-        and scope in context.activity.roots
-        and Act.BACKWARD in context.events.acts_of(scope)
+    if context.guards.excludes(call):
+        return False
+    scope, activity = real_scope(call), context.activity
+    is_whole_hook = scope in activity.roots and Act.BACKWARD in context.events.acts_of(scope)
+    return (activity.covers(call) and is_whole_hook) or _is_run_by_outside_code(context, scope)
+
+
+def _is_run_by_outside_code(context: Context, function: Scope) -> bool:
+    """It is handed on, or a caller of it is, where the gradients are computed."""
+    flow, functions = context.flow, [function]
+    for current in functions:
+        callers = flow.calls.callers(current) if current.outer else []
+        sites = (site for site in callers if not context.guards.excludes(site.call))
+        functions += [
+            s for s in unique(real_scope(site.call) for site in sites) if s not in functions
+        ]
+    training = filter(context.events.trains, context.activity.scopes)
+    calls = (
+        call for scope in training for call in scope.calls if not context.guards.excludes(call)
     )
+    return any(handed in functions for call in calls for handed in applied_by(flow, call))
 
 
 def _needs_no_step(context: Context, schedule: Schedule, event: Event) -> bool:

@@ -10,6 +10,7 @@ import sysconfig
 
 import pytest
 import torch
+
 from tests.doctor.examples import EXAMPLES, assert_healthy, install, launch
 from tests.support.projects import rewrite
 from tests.support.running import run_command

@@ -48,7 +48,10 @@ OLD = [
     b"a = ur'x'",
     b"a = 10L",
     b"a = 0755",
-    b"try: pass\n        except (A, B), error: pass",
+    pytest.param(
+        b"try: pass\n        except (A, B), error: pass",
+        marks=pytest.mark.skipif(sys.version_info >= (3, 14), reason="valid again, as a tuple"),
+    ),
     b"pass  # caf\xe9",
 ]
 
