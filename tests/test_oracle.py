@@ -5,6 +5,7 @@ import runpy
 import shutil
 
 import pytest
+import torch
 
 from benchmarks.measures import imported_packages
 from tests.support.projects import FIXTURES, rewrite, snapshot
@@ -13,9 +14,15 @@ from tests.support.running import run_program
 ORACLE = FIXTURES / "oracle"
 MAY_IMPORT_COMPAT = {"half_and_promote", "float_function_twice"}
 ON_THE_SHIM = {"microbatch_value_clip"}
+REGISTER_AUTOCAST = {"gradient_penalty", "sigmoid_bce"}
 RECORDS = sorted(ORACLE.glob("programs/*/expected*.json"))
 
 compare = runpy.run_path(str(ORACLE / "compare.py"))["compare"]
+
+
+def skip_if_torch_is_too_old_for_the_rewrite(name):
+    if name in REGISTER_AUTOCAST and not hasattr(torch.library, "register_autocast"):
+        pytest.skip("the rewrite needs torch 2.7, and says so")
 
 
 def copy_program(name, tmp_path):
@@ -39,6 +46,8 @@ def test_trains_as_under_apex(record, strategy, tmp_path):
     assert "ampmigrate" not in imported or outcome == "shim" or folder.name in MAY_IMPORT_COMPAT
     assert rewrite("--device=cpu", folder)["changed"] == []
 
+    if outcome == "native":
+        skip_if_torch_is_too_old_for_the_rewrite(folder.name)
     expected = json.loads(record.read_text())
     output = run_program(folder, args=expected.get("args", ()))
     assert compare(expected, json.loads(output.splitlines()[-1])) == []

@@ -10,6 +10,7 @@ import pytest
 from tests.doctor.examples import EXAMPLES, assert_healthy, install, launch
 from tests.support.projects import FIXTURES, rewrite
 from tests.support.running import run_command
+from tests.test_oracle import skip_if_torch_is_too_old_for_the_rewrite
 
 ORACLE = FIXTURES / "oracle"
 RECORDS = sorted(ORACLE.glob("programs/*/expected*.json"))
@@ -25,6 +26,7 @@ def test_oracle_program(record, version, tmp_path):
     shutil.copy(ORACLE / "probe.py", folder)
     expected = json.loads(record.read_text())
     if version == "rewritten":
+        skip_if_torch_is_too_old_for_the_rewrite(folder.name)
         assert rewrite("--device=cpu", folder)["changed"]
 
     outcome = launch(folder, "doctor", expected.get("args", ()), redirect_apex=version == "shim")

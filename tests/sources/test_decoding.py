@@ -49,7 +49,7 @@ def test_file_that_vanished_has_no_bytes_and_cannot_be_read(tmp_path):
     (tmp_path / "a.py").touch()
     (tree,) = find_trees([tmp_path])
     (tmp_path / "a.py").unlink()
-    assert tree.raw(tree.files[0]) == b""
+    assert tree.searchable(tree.files[0]) == b""
     with pytest.raises(UnreadableSource, match="No such file"):
         tree.read(tree.files[0])
 
@@ -58,7 +58,7 @@ def test_overlay_keeps_the_encoding_and_leaves_the_original_tree_alone():
     tree = Tree.from_texts({"b.py": "b\n", "a.py": BOM + b"old\n", "notes.txt": ""})
     first, second = tree.files
     overlay = tree.with_texts({first: "new\n"})
-    assert (overlay.raw(first), overlay.read(first).text) == (BOM + b"new\n", "new\n")
+    assert (overlay.searchable(first), overlay.read(first).text) == (BOM + b"new\n", "new\n")
     assert overlay.read(second).text == "b\n"
     assert overlay.other_files == (tree.root / "notes.txt",)
     assert tree.read(first).text == "old\n"

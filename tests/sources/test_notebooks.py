@@ -366,7 +366,7 @@ def test_unrelated_notebook_is_never_parsed():
     unrelated = notebook("md:Not apex", MODEL, "loss.backward()\noptimizer.step()")
     project = Project(Tree.from_texts({"a.py": "\n".join(SETUP), "b.ipynb": unrelated}))
     assert [module.path.name for module in project.search("step")] == ["a.py"]
-    assert b"apex" not in project.tree.raw(project.tree.files[1])
+    assert b"apex" not in project.tree.searchable(project.tree.files[1])
 
 
 RUN_IN_IPYTHON = """

@@ -5,11 +5,12 @@ import json
 import pytest
 
 from tests.support.verifying import verify
-from tests.test_oracle import RECORDS, copy_program
+from tests.test_oracle import RECORDS, copy_program, skip_if_torch_is_too_old_for_the_rewrite
 
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_agrees(record, tmp_path):
+    skip_if_torch_is_too_old_for_the_rewrite(record.parent.name)
     expected = json.loads(record.read_text())
     folder = copy_program(record.parent.name, tmp_path)
 

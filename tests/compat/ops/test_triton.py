@@ -280,16 +280,20 @@ def test_products_stay_in_fp32_where_tf32_is_allowed(request):
     operands = layer.input, layer.offset, layer.weight
     settings = []
 
+    def allows_tf32():
+        is_newer = hasattr(matmul, "fp32_precision")
+        return matmul.fp32_precision != "ieee" if is_newer else matmul.allow_tf32
+
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             if "bmm" in func.__name__:
-                settings.append(matmul.fp32_precision)
+                settings.append(allows_tf32())
             return func(*args, **(kwargs or {}))
 
     with Watch():
         backend.deform_forward(*operands, None, None, layer.geometry)
         backend.deform_backward(layer.grad, *operands, layer.mask, layer.geometry, ALL)
-    assert settings == ["ieee"] * 3
+    assert settings == [False] * 3
     assert matmul.allow_tf32
     layer.forward()
     layer.backward()
