@@ -60,7 +60,7 @@ def main() -> None:
     names = [str(path.relative_to(folder)) for path in files]
     # ampmigrate also reads requirements and the like, and tells projects apart by them.
     others = [str(p.relative_to(folder)) for p in tree.other_files if p.is_relative_to(folder)]
-    lines = sum(tree.raw(path).count(b"\n") for path in files)
+    lines = sum(tree.searchable(path).count(b"\n") for path in files)
     print(f"{len(files)} files, {lines} lines, median of {args.runs} runs")
 
     tools = {"ampmigrate": ["rewrite", "--diff", "."], "pyupgrade": names}

@@ -82,7 +82,7 @@ def _parts_with_work(tree: Tree, options: Options) -> list[Tree]:
 
 def _has_work(tree: Tree, options: Options) -> bool:
     return options.extensions or any(
-        b"apex" in tree.raw(path) or tree.is_out_of_reach(path) for path in tree.files
+        b"apex" in tree.searchable(path) or tree.is_out_of_reach(path) for path in tree.files
     )
 
 

@@ -104,7 +104,9 @@ class Availability:
             return test
         if len(rest) == 2 and ast.dump(ast.UnaryOp(ast.Not(), rest[1])) == ast.dump(rest[0]):
             return decisive  # `not fp16 or fp16 and HAS_APEX`
-        return ast.BoolOp(test.op, rest) if len(rest) > 1 else rest[0] if rest else not decisive
+        if len(rest) > 1:
+            return ast.BoolOp(test.op, rest)
+        return rest[0] if rest else not decisive
 
 
 def is_probe(node: ast.AST) -> bool:

@@ -187,7 +187,7 @@ class CallGraph:
             if any(last_name(c.func) == "getattr" and call_of(c) for c in site.callee.calls):
                 names += [text for text in map(constant, call.args) if isinstance(text, str)]
             elif isinstance(function, Function) and _HOOK_NAME.search(function.name):
-                names += [function.name] * bool(function.decorator_list or site.callee.calls)
+                names += [function.name] if function.decorator_list or site.callee.calls else []
         methods = [m for name in unique(names) if name.isidentifier() for m in self._methods(name)]
         others = [m for m in methods if all(site.callee is not m for site in known)]
         return [CallSite(call, method, (), direct=False) for method in others]
@@ -221,13 +221,10 @@ class CallGraph:
         project, home = self.flow.project, function.module
         if identifier == function.name and function.owner_class:
             # Every network has `train` and `eval`; that is no call of a trainer's.
-            networks_too = identifier in (
-                "train",
-                "eval",
-            ) and function.owner_class.name.lower().endswith(("trainer", "runner", "solver"))
-            return project.search(
-                identifier, r"\.{}(?<!model\.{})\(" if networks_too else r"\.{}\b"
-            )
+            is_trainer = function.owner_class.name.lower().endswith(("trainer", "runner", "solver"))
+            if is_trainer and identifier in ("train", "eval"):
+                return project.search(identifier, r"\.{}(?<!model\.{})\(")
+            return project.search(identifier, r"\.{}\b")
         if identifier != function.name:
             return project.search(identifier)
         if function.outer is not home.scope:
@@ -256,7 +253,7 @@ class CallGraph:
         built_by_cls = any(
             m.self_parameter and m.self_parameter.arg == "cls" for m in body_scope(owner).inner
         )
-        return unique(kind.name for kind in kinds) + ["cls"] * built_by_cls
+        return unique(kind.name for kind in kinds) + (["cls"] if built_by_cls else [])
 
     def _may_carry(self, mention: ast.expr, function: Scope) -> bool:
         """Whether the function, or an object that runs it when called, moves on from here."""

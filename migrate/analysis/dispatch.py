@@ -91,8 +91,12 @@ class Sources:
 
     def kernel_names(self) -> list[str]:
         """Those that the sources bind, less the ones that any Python file may have."""
-        raw = self.project.tree.raw
-        texts = (self._text(p) for p in self._paths if b"def(" in raw(p) or b"impl(" in raw(p))
+        searchable = self.project.tree.searchable
+        texts = (
+            self._text(p)
+            for p in self._paths
+            if b"def(" in searchable(p) or b"impl(" in searchable(p)
+        )
         names = dict.fromkeys(match[1] for text in texts for match in _BINDING.finditer(text))
         return [name for name in names if not _GENERIC.fullmatch(name)]
 
@@ -111,7 +115,7 @@ class Sources:
 
     def _text(self, path: Path) -> str:
         if path not in self._texts:
-            self._texts[path] = _uncommented(self.project.tree.raw(path).decode("latin-1"))
+            self._texts[path] = _uncommented(self.project.tree.searchable(path).decode("latin-1"))
         return self._texts[path]
 
     def _inline(self, load: ast.Call) -> Path:
@@ -131,8 +135,8 @@ class Sources:
         return found
 
     def _bound(self, kernel: str, paths: list[Path], home: Path) -> _Function | None:
-        raw, quoted = self.project.tree.raw, f'"{kernel}'.encode()
-        mentioning = [path for path in paths if quoted in raw(path)]
+        searchable, quoted = self.project.tree.searchable, f'"{kernel}'.encode()
+        mentioning = [path for path in paths if quoted in searchable(path)]
         for path in sorted(mentioning, key=lambda path: -shared_folders(path, home)):
             text = self._text(path)
             for match in (m for m in _BINDING.finditer(text) if m[1] == kernel):
@@ -146,12 +150,12 @@ class Sources:
     def _definitions(self, name: str) -> list[_Function]:
         if name not in self._defined:
             pattern = re.compile(rf"{name}\s*\(")
-            raw, word = self.project.tree.raw, name.encode()
+            searchable, word = self.project.tree.searchable, name.encode()
             paths = dict.fromkeys([*self._paths, *self._texts])
             found = (
                 _function_at(path, self._text(path), match.end() - 1)
                 for path in paths
-                if word in raw(path)
+                if word in searchable(path)
                 for match in pattern.finditer(self._text(path))
                 if not re.fullmatch(r"[\w.]", self._text(path)[match.start() - 1 : match.start()])
             )
@@ -195,8 +199,10 @@ def _uncommented(text: str) -> str:
     """Strings stay if they can name a kernel: a message may have brackets, or the word "half"."""
 
     def kept(match: re.Match[str]) -> str:
-        name = re.match(r'"\w+(?=["(])', match[1] or "")
-        return f'{name[0]}"' if name and not _HALF.search(name[0]) else '""' if match[1] else " "
+        if not (string := match[1]):
+            return " "
+        name = re.match(r'"\w+(?=["(])', string)
+        return f'{name[0]}"' if name and not _HALF.search(name[0]) else '""'
 
     return _COMMENT_OR_STRING.sub(kept, text)
 

@@ -12,6 +12,7 @@ from .apex_names import MASTER_PARAMS, SCALE_LOSS
 from .bindings import assigned_value, reaching, sole_value, source_of, uses_of
 from .flow import is_self
 from .gradients import bends_gradients, ignores_scale, is_edited_further, is_gradient, use_of
+from .grouping import clusters
 from .guards import scales_by_itself
 from .indirect import (
     applied_by,
@@ -25,7 +26,7 @@ from .inputs import is_input
 from .modules import Scope, scope_of
 from .optimizers import Optimizer
 from .passes import Passes
-from .setups import clusters, scaled_optimizers
+from .setups import scaled_optimizers
 from .syntax import (
     ancestors,
     argument,

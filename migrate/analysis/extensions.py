@@ -99,7 +99,7 @@ class Extensions:
         words = ("cpp_extension", "ctypes", *self._declared)
         tree = self.project.tree
         paths = [path for word in words for path in self.project.files_with(word)]
-        likely = (path for path in tree.files if _COMPILED_WORD.search(tree.raw(path)))
+        likely = (path for path in tree.files if _COMPILED_WORD.search(tree.searchable(path)))
         paths += [path for path in likely if _COMPILED_IMPORT.search(self.project.text(path))]
         return list(filter(None, map(self.project.module, dict.fromkeys(paths))))
 

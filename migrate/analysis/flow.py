@@ -358,9 +358,11 @@ class Flow:
         name = last_name(call.func)
         if name == "zip":
             sources = call.args[key : key + 1] if isinstance(key, int) else call.args
+        elif key == 0:  # the count of `enumerate`, or the key of `items`
+            sources = []
         else:
             owner = receiver(call, "items")
-            sources = [] if key == 0 else [owner] if owner else call.args[:1]
+            sources = [owner] if owner else call.args[:1]
         for source in sources:
             yield from self.items(self.values(source))
 

@@ -181,7 +181,9 @@ class Guards:
         if isinstance(simple, ast.BoolOp):
             decisive = isinstance(simple.op, ast.Or)
             truths = [self.truth_when_on(operand) for operand in simple.values]
-            return decisive if decisive in truths else None if None in truths else not decisive
+            if decisive in truths:
+                return decisive
+            return None if None in truths else not decisive
         for truth, claim in ((True, simple), (False, negation(simple))):
             if any(self._equivalent(claim, term) for term in self._assumed):
                 return truth

@@ -29,6 +29,7 @@ from .syntax import (
 from .torch_ops import SHAPING
 
 _MAX_HELPER_DEPTH = 2
+_MAX_ALIASES = 4
 _INTEGER_NAME = re.compile(r"(^|_)(targets?|labels?|index|indices|inds?|idxs?|ids|lengths?)$")
 _ALLOCATOR = re.compile(r"new|(new_)?(empty|zeros|ones|full)(_like)?|zero_|fill_|clone|\w*Tensor")
 _BUFFER_NAME = re.compile(r"(^|_)(out|outputs?|buf|buffer|results?|dst|dest)$")
@@ -137,8 +138,10 @@ def origins(expression: ast.expr, depth: int = 0) -> list[ast.arg]:
         return origins(owner, depth)
     if isinstance(expression, ast.Starred):
         return origins(expression.value, depth)
+    if not isinstance(expression, ast.Name) or depth >= _MAX_ALIASES:
+        return []
     found: list[ast.arg] = []
-    for binding in reaching(expression) if isinstance(expression, ast.Name) and depth < 4 else ():
+    for binding in reaching(expression):
         if isinstance(binding, ast.arg):
             found.append(binding)
         elif (source := source_of(binding)) is not None:

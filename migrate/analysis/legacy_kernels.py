@@ -85,7 +85,8 @@ def _tokens(node: object) -> Iterator[str]:
         for item in node:
             yield from _tokens(item)
     elif not isinstance(node, ast.AST):
-        yield from [repr(node)] * (node is not None)
+        if node is not None:
+            yield repr(node)
     elif isinstance(node, ast.With) and "autocast(" in ast.unparse(node.items[0]):
         yield from _tokens(node.body)
     elif (widened := _before_cast(node)) is not None:

@@ -12,6 +12,8 @@ from .initialize import Initialize
 from .modules import scope_of
 from .syntax import arguments, dotted, find, last_name, receiver, same, unique
 
+_MAX_ALIASES = 3
+
 
 @dataclass(eq=False)
 class Optimizer:
@@ -108,7 +110,7 @@ def _parameter_owners(expression: ast.expr, depth: int = 0) -> list[ast.expr]:
         receiver(call, "parameters", "named_parameters") for call in find(ast.Call, expression)
     ]
     found = [owner for owner in owners if owner]
-    if not found and depth < 3:
+    if not found and depth < _MAX_ALIASES:
         for name in find(ast.Name, expression):
             value = sole_value(name)
             found += [name] if value is name or depth == 0 else []

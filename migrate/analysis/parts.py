@@ -8,8 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from ..sources import Tree, is_notebook
+from .grouping import clusters
 from .project import Project
-from .setups import clusters
 
 _OWN_PROJECT = ("readme", "license", "setup.", "pyproject.", "requirements")
 _MOST_PROGRAMS = 40  # files that call `initialize`; the most seen in one project is 16
@@ -21,7 +21,7 @@ def independent_parts(tree: Tree) -> list[Tree]:
 
 def _by_program(tree: Tree) -> list[Tree]:
     """Splits a collection of programs, such as a model zoo, however deep they lie."""
-    programs = [path for path in tree.files if b"amp.initialize" in tree.raw(path)]
+    programs = [path for path in tree.files if b"amp.initialize" in tree.searchable(path)]
     if len(programs) <= _MOST_PROGRAMS:
         return [tree]
     homes, project = {path.parent for path in programs}, Project(tree)

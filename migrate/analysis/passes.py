@@ -236,8 +236,8 @@ class Passes:
             elif isinstance(node, Loop) and is_data_loop(node):
                 if any(self.is_pass(call) for call in find(ast.Call, *node.body)):
                     yield Effect.LOADS_DATA
-            elif isinstance(node, ast.Attribute) and node.attr == "data":
-                yield from [Effect.WRITES_WEIGHTS] * isinstance(node.ctx, ast.Store)
+            elif _is_data_target(node):
+                yield Effect.WRITES_WEIGHTS
 
     def _call_effects(self, call: ast.Call) -> Iterator[Effect]:
         name, owner = last_name(call.func), receiver(call)
@@ -337,6 +337,11 @@ def is_data_loop(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
     parts = receiver(source, "items", "keys", "values") is not None
     in_module = scope_of(loop).name == "forward"
     return not (counts or parts or in_module) and bool(_DATA.search(unparse(source)))
+
+
+def _is_data_target(node: ast.AST) -> bool:
+    is_data = isinstance(node, ast.Attribute) and node.attr == "data"
+    return is_data and isinstance(getattr(node, "ctx", None), ast.Store)
 
 
 def _is_weight(owner: ast.expr | None) -> bool:

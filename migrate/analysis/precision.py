@@ -108,8 +108,8 @@ class Precision:
             items = node.elts if index is None else node.elts[index : index + 1]
             yield from ((item, None) for item in items)
             # Whoever takes such a container apart later may get one of the other items.
-            mixed = index is None and not all(self.verdicts(item) for item in items)
-            yield from [Half.PART] * (mixed and any(self.verdicts(item) for item in items))
+            if index is None and {bool(self.verdicts(item)) for item in items} == {True, False}:
+                yield Half.PART
         elif isinstance(node, ast.Dict):
             yield from (Half.PART for value in node.values if self.verdicts(value))
         elif isinstance(node, Comprehension):
@@ -146,7 +146,8 @@ class Precision:
 
     def _attribute(self, node: ast.Attribute, index: int | None) -> Iterator[Source]:
         if not is_self(node.value):
-            yield from [(node.value, None)] * (node.attr not in NOT_HALF)
+            if node.attr not in NOT_HALF:
+                yield node.value, None
             return
         activity = self.passes.activity
         for module in unique(scope.module for scope in activity.scopes):
@@ -188,17 +189,23 @@ class Precision:
         elif any(n.startswith("einops.") for n in self.passes.flow.externals(call.func)):
             yield from ((given, None) for given in call.args[:1])
         elif (like := _dtype_donor(call)) is not None:
-            yield from [Half.FLOATING] * bool(self.verdicts(like))
+            if self.verdicts(like):
+                yield Half.FLOATING
         elif self.passes.is_torch_op(call):
-            if name in NOT_HALF | LOSSES | {"cpu"} or (name in RANKING and index == 1):
-                return
-            if name in WIDENED_ON_CUDA and self.cuda_rules:
-                return
-            if self.passes.is_backward(call):
-                yield from [Half.FLOATING] * any(map(self.verdicts, arguments(call)))
-                return
+            yield from self._computed(call, index)
+
+    def _computed(self, call: ast.Call, index: int | None) -> Iterator[Source]:
+        """By one of torch's own functions or methods."""
+        name = last_name(call.func)
+        if name in NOT_HALF | LOSSES | {"cpu"} or (name in RANKING and index == 1):
+            return
+        if name in WIDENED_ON_CUDA and self.cuda_rules:
+            return
+        if not self.passes.is_backward(call):
             operands = arguments(call) if name in LOWERED | {"where"} else []
             yield from ((x, None) for x in (operand_of(self.passes, call), *operands) if x)
+        elif any(map(self.verdicts, arguments(call))):
+            yield Half.FLOATING
 
 
 def _dtype_donor(call: ast.Call) -> ast.expr | None:

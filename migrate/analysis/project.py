@@ -72,7 +72,9 @@ class Project:
         bystanders = {
             path
             for path in notebooks
-            if not (path in run or self.imported_by(path) or _APEX.search(self.tree.raw(path)))
+            if not (
+                path in run or self.imported_by(path) or _APEX.search(self.tree.searchable(path))
+            )
         }
         return [path for path in self.tree.files if path not in bystanders]
 
@@ -80,7 +82,7 @@ class Project:
     def _word_index(self) -> dict[bytes, list[Path]]:
         index: dict[bytes, list[Path]] = defaultdict(list)
         for path in self._searched:
-            raw = self.tree.raw(path).removeprefix(codecs.BOM_UTF8)
+            raw = self.tree.searchable(path).removeprefix(codecs.BOM_UTF8)
             for word in set(raw.translate(_WORD_BYTES).split()):
                 index[word].append(path)
         return index
@@ -88,12 +90,12 @@ class Project:
     def files_with(self, word: str) -> list[Path]:
         if word.isascii():
             return self._word_index.get(word.encode(), [])
-        return [path for path in self._searched if not self.tree.raw(path).isascii()]
+        return [path for path in self._searched if not self.tree.searchable(path).isascii()]
 
     def text(self, path: Path) -> str:
         """For searches whose answer must not depend on how the file is laid out or encoded."""
         if path not in self._texts:
-            text = self.tree.raw(path).decode("utf-8-sig", "replace")
+            text = self.tree.searchable(path).decode("utf-8-sig", "replace")
             if "\ufffd" in text and not is_notebook(path):
                 with suppress(UnreadableSource):
                     text = self.tree.read(path).text

@@ -10,6 +10,7 @@ from .modules import module_of, scope_of
 from .syntax import NOT_CONSTANT, argument, constant, dotted, last_name, parent, unique
 
 _MAX_CONFIG_FILES = 300
+_MAX_ALIASES = 4
 _BOOL_CALLS = frozenset({"bool", "hasattr", "isinstance", "is_available", "is_enabled"})
 
 
@@ -74,7 +75,7 @@ class Settings:
         return [
             level.decode()
             for path in files[:_MAX_CONFIG_FILES]
-            for level in entry.findall(tree.raw(path))
+            for level in entry.findall(tree.searchable(path))
         ]
 
     def is_bool(self, expression: ast.expr, depth: int = 0) -> bool:
@@ -89,7 +90,7 @@ class Settings:
             return isinstance(expression.value, bool)
         if isinstance(expression, ast.Call):
             return last_name(expression.func) in _BOOL_CALLS
-        if parent(expression) is None or depth > 4:
+        if parent(expression) is None or depth > _MAX_ALIASES:
             return False
         if isinstance(expression, ast.Name):
             values = [assigned_value(binding) for binding in reaching(expression)]

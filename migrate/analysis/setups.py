@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
 
 from . import values as v
 from .activity import Activity
 from .apex_names import INITIALIZE, MASTER_PARAMS, SCALE_LOSS
 from .flow import Flow
+from .grouping import clusters
 from .initialize import Initialize, listed, read_initialize
 from .modules import Module, Scope, module_of, place, scope_of
 from .optimizers import Optimizer, Optimizers
@@ -19,7 +18,6 @@ from .project import shared_folders
 from .references import Reference
 from .syntax import argument, call_of, last_name, unique
 
-_Item = TypeVar("_Item")
 _MAX_GUESSED_FILES = 3
 CAST_NAMES = frozenset(
     {"float_function", "half_function", "promote_function", "disable_casts"}
@@ -184,14 +182,3 @@ def _is_unused(flow: Flow, scope: Scope) -> bool:
         v.Class(kind) in flow.values(mention) for mention in flow.project.mentions(kind.name)
     )
     return not (renamed or named)
-
-
-def clusters(items: Iterable[_Item], linked: Callable[[_Item, _Item], bool]) -> list[list[_Item]]:
-    """The connected groups, each in the order of the items."""
-    ordered = list(items)
-    groups: list[list[_Item]] = []
-    for item in ordered:
-        joined = [g for g in groups if any(linked(item, o) or linked(o, item) for o in g)]
-        groups = [group for group in groups if not any(group is j for j in joined)]
-        groups.append(sorted([*(o for group in joined for o in group), item], key=ordered.index))
-    return sorted(groups, key=lambda group: ordered.index(group[0]))

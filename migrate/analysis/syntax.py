@@ -1,4 +1,8 @@
-"""Questions about the shape of a syntax tree whose nodes know their parents."""
+"""Questions about the shape of a syntax tree whose nodes know their parents.
+
+`Module` puts the parent and the scope in each node's `__dict__`. Cached answers go there too, so
+that they are freed with the tree.
+"""
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence

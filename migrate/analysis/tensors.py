@@ -6,7 +6,6 @@ import re
 
 from .apex_names import INITIALIZE
 from .bindings import assigned_value, reaching, sole_value, source_of, uses_of
-from .modules import Scope
 from .passes import Kind, Passes
 from .syntax import (
     Comprehension,
@@ -31,6 +30,8 @@ _INTEGER_NAME = re.compile(
 _DECODES = re.compile(r"^generate$|(beam|greedy)_?(search|decode)|viterbi|^argmax$")
 _CONTAINER_METHODS = frozenset({"values", "items", "get", "pop", "split", "chunk", "unbind"})
 _MAX_DEPTH = 12
+_MAX_USE_DEPTH = 10
+_MAX_CALL_DEPTH = 3
 
 
 def has_integer_name(node: ast.AST) -> bool:
@@ -86,7 +87,7 @@ class Tensors:
         if not sites:
             return bool(_DECODES.search(last_name(call.func)))
         results = (sole_value(result) for site in sites for result in site.callee.results)
-        return depth < 3 and any(
+        return depth < _MAX_CALL_DEPTH and any(
             isinstance(made, ast.Call) and self.may_generate(made, depth + 1) for made in results
         )
 
@@ -130,7 +131,7 @@ class Tensors:
 
     def _is_used_as_floating(self, node: ast.AST, depth: int = 0) -> bool:
         """Judged by what is done with an expression, or with the name that a binding makes."""
-        if depth > 10:
+        if depth > _MAX_USE_DEPTH:
             return False
         if isinstance(node, ast.arg) or isinstance(getattr(node, "ctx", None), ast.Store):
             uses = uses_of(node)
@@ -171,7 +172,7 @@ class Tensors:
             return all(
                 any(
                     self.is_used_as_floating(p, depth + 1)
-                    for p in _parameters(site.callee)
+                    for p in site.callee.parameters
                     if site.argument(p) is node
                 )
                 for site in sites
@@ -208,10 +209,6 @@ def operand_of(passes: Passes, call: ast.Call) -> ast.expr | None:
     if passes.flow.externals(call.func):
         return next(iter(arguments(call)), None)
     return receiver(call)
-
-
-def _parameters(function: Scope) -> list[ast.arg]:
-    return [found[0] for found in function.bindings.values() if isinstance(found[0], ast.arg)]
 
 
 def _returns_one_tensor(maker: str) -> bool:

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
+from .calls import CallSite
 from .changes import Changes
 from .events import Act, Event, Events, Slots
 from .guards import Guards, conjuncts, negation
 from .modules import Scope, scope_of
 from .syntax import (
     Definition,
-    Function,
     Jump,
     Loop,
     blocks,
@@ -27,7 +27,6 @@ from .syntax import (
     header_expressions,
     is_pure,
     local_ancestors,
-    parameters,
     unique,
     unparse,
 )
@@ -269,10 +268,8 @@ class Tracer:
             tests = [branch.test for branch in find(ast.If, *scope.body) if self._matters(branch)]
             own = Counter(atom for test in tests for atom in _atoms(test))
             counts.update({a: n for a, n in own.items() if n > 1 or _shared(frozenset({a}))})
-            flags = (
-                (p.arg for p in parameters(scope.node)) if isinstance(scope.node, Function) else ()
-            )
-            counts.update({flag: 2 for flag in flags if flag in own})
+            # A caller may fix a parameter, which counts as a second test.
+            counts.update({p.arg: 2 for p in scope.parameters if p.arg in own})
         return counts
 
     def _expression(self, root: ast.AST, states: States, frame: _Frame) -> States:
@@ -295,31 +292,26 @@ class Tracer:
         result: States = set()
         # An abstract method, which only raises, contributes no path.
         for site in sites:
-            assert isinstance(site.callee.node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
-            given = {p.arg: site.argument(p) for p in parameters(site.callee.node)}
-            held = {name: self._slots(e, frame) for name, e in given.items() if e and dotted(e)}
-            fixed = {
-                name if constant(e) else f"not {name}"
-                for name, e in given.items()
-                if isinstance(constant(e), bool)
-            }
-            stack = (*frame.stack, event.node)
-            for node, facts in self._join(
-                (event.node, site.callee, *held.values()), states, frame.path[-1:]
-            ):
-                if node not in self._exits:
-                    entering = {
-                        (
-                            node,
-                            _shared(facts)
-                            | {f for f in fixed if self._tests[f.removeprefix("not ")]},
-                        )
-                    }
-                    exits = self._call(site.callee, entering, _Frame(stack, held))
-                    self._exits[node] = {(n, _shared(f) | facts - _shared(facts)) for n, f in exits}
-                # A call with `fp16=False` has no path with mixed precision on, but it returns.
-                result |= self._exits[node] or ({(node, facts)} if fixed else set())
+            result |= self._enter(site, states, frame)
         return self._join((event.node, None), result, frame.path)
+
+    def _enter(self, site: CallSite, states: States, frame: _Frame) -> States:
+        """The states after one callee has returned."""
+        given = {p.arg: site.argument(p) for p in site.callee.parameters}
+        held = {name: self._slots(e, frame) for name, e in given.items() if e and dotted(e)}
+        flags = {name: constant(e) for name, e in given.items() if isinstance(constant(e), bool)}
+        known = {name if on else f"not {name}" for name, on in flags.items() if self._tests[name]}
+        result: States = set()
+        key = (site.call, site.callee, *held.values())
+        for node, facts in self._join(key, states, frame.path[-1:]):
+            if node not in self._exits:
+                inner = _Frame((*frame.stack, site.call), held)
+                exits = self._call(site.callee, {(node, _shared(facts) | known)}, inner)
+                local = facts - _shared(facts)
+                self._exits[node] = {(last, _shared(learnt) | local) for last, learnt in exits}
+            # A call with `fp16=False` has no path with mixed precision on, but it returns.
+            result |= self._exits[node] or ({(node, facts)} if flags else set())
+        return result
 
     def _slots(self, expression: ast.expr, frame: _Frame) -> Slots:
         passed = frame.optimizers.get(expression.id) if isinstance(expression, ast.Name) else None

@@ -25,6 +25,7 @@ from .custom_functions import (
     methods_of,
     multiplies_matrices,
 )
+from .imports import import_line
 from .plan import Plan
 from .spelling import Spelling
 
@@ -83,9 +84,7 @@ class Casts:
             for x in self.flow.bound(b)
         )
         local = f"amp_{name}" if is_taken else name
-        self.edits.require(
-            use.node, f"from ampmigrate.compat import {name}" + f" as {local}" * is_taken
-        )
+        self.edits.require(use.node, import_line(f"ampmigrate.compat.{name}", local))
         self.edits.replace(use.node, local)
         message = (
             f"`{name}` now comes from `ampmigrate.compat`: plain torch has no safe form of it here"

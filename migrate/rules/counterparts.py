@@ -199,5 +199,6 @@ class Counterparts:
         made = Replacement(use, "torch.nn.RMSNorm", _NORM)
         made.must_be_called()
         made.allow(_NORM[:3], ("memory_efficient",))
-        made.added += [("eps=1e-5",)] * ("eps" not in made.given)
+        if "eps" not in made.given:
+            made.added.append(("eps=1e-5",))
         return made

@@ -12,6 +12,7 @@ from .context import Context
 from .plan import Obstacle
 from .spelling import Spelling
 
+_MAX_HELPER_DEPTH = 2
 _CAST_DECORATORS = {
     "custom_fwd",
     "custom_bwd",
@@ -40,7 +41,9 @@ def multiplies_matrices(flow: Flow, function: Scope, depth: int = 0) -> bool:
     ):
         return True
     callees = [site.callee for call in function.calls for site in flow.calls.resolved(call)]
-    return depth < 2 and any(multiplies_matrices(flow, callee, depth + 1) for callee in callees)
+    return depth < _MAX_HELPER_DEPTH and any(
+        multiplies_matrices(flow, callee, depth + 1) for callee in callees
+    )
 
 
 def restore_casts_in_backward(context: Context, modules: list[Module]) -> None:

@@ -193,11 +193,8 @@ class ParameterHome(LocalHome):
         for position, parameter in enumerate(required):
             uses = [name for name in names.get(parameter.arg, ()) if within(name, function)]
             if uses and self.context.events.slots(uses[0]) & self.scalers[scaler]:
-                return (
-                    position
-                    + 1
-                    + bool(function.args.posonlyargs and position >= len(function.args.posonlyargs))
-                )
+                follows_slash = 0 < len(function.args.posonlyargs) <= position
+                return position + (2 if follows_slash else 1)
         return len(required)
 
 

@@ -135,18 +135,19 @@ class Imports:
         for reference in references:
             root = root_name(reference.node)
             spelled = [root, *find(ast.Attribute, reference.node)] if root else []
-            if root is None or not any(last_name(part) in names for part in spelled):
-                continue
-            bindings = reaching(root)
-            if module_of(root) is module_of(alias):
-                found += [reference] * (alias in bindings or not bindings)
-            elif not any(binding in apex_aliases(statement_of(binding)) for binding in bindings):
-                exported = scope_of(alias).outer is None
-                found += [reference] * (
-                    exported
-                    and module_of(alias).path in self.project.import_closure([module_of(root)])
-                )
+            is_named = any(last_name(part) in names for part in spelled)
+            if root and is_named and self._may_come_from(root, alias):
+                found.append(reference)
         return found
+
+    def _may_come_from(self, name: ast.Name, alias: ast.alias) -> bool:
+        bindings, home = reaching(name), module_of(alias)
+        if module_of(name) is home:
+            return alias in bindings or not bindings
+        if any(binding in apex_aliases(statement_of(binding)) for binding in bindings):
+            return False
+        is_exported = scope_of(alias).outer is None
+        return is_exported and home.path in self.project.import_closure([module_of(name)])
 
     def _is_imported_outside(self, alias: ast.alias) -> bool:
         """By a file that we were not asked to change."""
@@ -162,7 +163,7 @@ class Imports:
 
 def import_line(path: str, name: str) -> str:
     source, _, last = path.rpartition(".")
-    return f"from {source} import {last}" + f" as {name}" * (name != last)
+    return f"from {source} import {last}" + ("" if name == last else f" as {name}")
 
 
 def merged_imports(lines: list[str]) -> list[str]:

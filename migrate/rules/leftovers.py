@@ -36,10 +36,12 @@ def _in_file(tree: Tree, path: Path) -> Iterator[Finding]:
         or (path.parent.name == "requirements" and path.suffix == ".txt")
     )
     is_candidate = lists or _SCRIPTS.match(path.name) or is_notebook(path)
-    if not is_candidate or b"apex" not in tree.raw(path).lower():
+    if not is_candidate or b"apex" not in tree.searchable(path).lower():
         return
     lines = (
-        _commands(tree, path) if is_notebook(path) else enumerate(tree.raw(path).splitlines(), 1)
+        _commands(tree, path)
+        if is_notebook(path)
+        else enumerate(tree.searchable(path).splitlines(), 1)
     )
     for number, line in lines:
         column = line.lower().find(b"apex") + 1

@@ -36,7 +36,8 @@ from .readers import rewrite_early_readers, rewrite_master_params
 from .regions import Regions
 from .scale_loss import check_scale_loss, rewrite_backwards
 from .schedule import Schedule
-from .steps import check_steps, rewrite_steps
+from .step_checks import check_steps
+from .steps import rewrite_steps
 from .switches import Switches
 from .twins import merge_twins
 from .unseen_passes import note_unseen_passes
@@ -202,7 +203,7 @@ def _insists_on_fp32(context: Context, sliced: Slice) -> bool:
 
 def _network_modules(context: Context) -> list[Module]:
     """The files with hazards for autocast whose code may run inside a region."""
-    project, raw = context.project, context.project.tree.raw
+    project, searchable = context.project, context.project.tree.searchable
     suspects = [*project.files_with("BCELoss"), *project.files_with("binary_cross_entropy")]
     suspects += [
         path for path in project.files_with("backward") if "def backward(" in project.text(path)
@@ -213,7 +214,7 @@ def _network_modules(context: Context) -> list[Module]:
         else set()
     )
     dynamic = any(
-        word in raw(path) for path in reached for word in (b"import_module", b"__import__")
+        word in searchable(path) for path in reached for word in (b"import_module", b"__import__")
     )
     likely = [
         p

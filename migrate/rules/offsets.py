@@ -64,7 +64,7 @@ class Offsets:
             paths += [p for p in project.files_with(word) if p in project.files_with("torchvision")]
         if self._given:
             names = re.compile(rb"Deform|DCN|deform_conv|dcn_v2")
-            paths += [p for p in project.tree.files if names.search(project.tree.raw(p))]
+            paths += [p for p in project.tree.files if names.search(project.tree.searchable(p))]
         paths += [module_of(call).path for call in self._given]
         modules = filter(None, map(project.module, unique(paths)))
         kinds = (kind for module in modules for kind in module.classes if _may_deform(kind))

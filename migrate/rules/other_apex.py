@@ -209,18 +209,7 @@ class OtherApex:
         elif not (by_import and is_alias and not replacement.dropped and not replacement.added):
             edits.replace(use.node, replacement.path)
         if use.call and replacement.dropped:
-            parts: list[Part] = []
-            for position, (name, value) in enumerate(replacement.given.items()):
-                if name not in replacement.dropped:
-                    positional = (
-                        value in use.call.args
-                        and position < 2
-                        and not set(list(replacement.given)[:position]) & set(replacement.dropped)
-                    )
-                    parts += [", ", value] if positional else [f", {name}=", value]
-            parts += [part for added in replacement.added for part in (", ", *added)]
-            first = parts[0].removeprefix(", ") if isinstance(parts[0], str) else ""
-            edits.replace(use.call, use.node, f"({first}", *parts[1:], ")")
+            edits.replace(use.call, use.node, "(", *_new_arguments(use.call, replacement), ")")
         elif use.call:
             for added in replacement.added:
                 edits.add_argument(use.call, "".join(map(str, added)))
@@ -231,6 +220,16 @@ class OtherApex:
                 use,
                 f"`{_symbol(use)}` is now `{replacement.path}`",
             )
+
+
+def _new_arguments(call: ast.Call, replacement: Replacement) -> list[Part]:
+    """Past the second, and past one that is dropped, torch's positions are not Apex's."""
+    items: list[tuple[Part, ...]] = []
+    for position, (name, value) in enumerate(replacement.given.items()):
+        if name not in replacement.dropped:
+            keeps_its_place = value in call.args and position == len(items) < 2
+            items.append((value,) if keeps_its_place else (f"{name}=", value))
+    return [part for item in (*items, *replacement.added) for part in (", ", *item)][1:]
 
 
 def _symbol(use: Reference) -> str:

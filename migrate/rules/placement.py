@@ -6,9 +6,9 @@ from functools import partial
 
 from .. import codes
 from ..analysis.events import Act, Event, Events, Slots
+from ..analysis.grouping import clusters
 from ..analysis.guards import Guards
 from ..analysis.protocol import Grads, Outcome, play
-from ..analysis.setups import clusters
 from ..analysis.syntax import (
     Jump,
     Loop,

@@ -61,5 +61,5 @@ def pairs_of(target: ast.expr, source: ast.expr) -> Iterator[tuple[ast.expr, ast
 def _joined(expressions: Sequence[ast.expr]) -> tuple[Part, ...]:
     parts: list[Part] = []
     for expression in expressions:
-        parts += [", "] * bool(parts) + [expression if parent(expression) else unparse(expression)]
-    return tuple(parts)
+        parts += [", ", expression if parent(expression) else unparse(expression)]
+    return tuple(parts[1:])

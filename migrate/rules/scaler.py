@@ -40,9 +40,9 @@ def construction(
         is_static = ast.Compare(
             scale, [ast.NotIn()], [ast.Tuple([ast.Constant(None), ast.Constant("dynamic")])]
         )
-        condition = f"{variable}.is_enabled() and " * (enabled is not None) + spell.source(
-            call, is_static
-        )
+        condition = spell.source(call, is_static)
+        if enabled is not None:
+            condition = f"{variable}.is_enabled() and {condition}"
         static = f"{variable} = {spell.scaler(call, None, f'init_scale={given}')}"
         lines += [f"if {condition}:", *(f"\t{line}" for line in (static, *freeze))]
     return lines
@@ -53,7 +53,7 @@ def _start(initialize: Initialize, first_scale: ast.expr | None) -> list[str]:
         return [f"init_scale={text_of(first_scale)}"]
     ceiling = initialize.options.get("max_loss_scale")
     if isinstance(limit := constant(ceiling), int | float):
-        return [f"init_scale={float(limit)}"] * (limit < 2**16)
+        return [f"init_scale={float(limit)}"] if limit < 2**16 else []
     return [f"init_scale=min(2.0**16, {text_of(ceiling)})"] if ceiling else []
 
 

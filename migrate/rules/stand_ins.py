@@ -135,7 +135,7 @@ class StandIns:
     def _binds_known_kernels(self, use: Use) -> bool:
         """Only `nms` is called, but the sources beside it are maskrcnn-benchmark's."""
         tree = self.project.tree
-        texts = (tree.raw(path) for path in tree.other_files if path.name == "vision.cpp")
+        texts = (tree.searchable(path) for path in tree.other_files if path.name == "vision.cpp")
         return use.extension.endswith("._C") and any(
             b'"nms"' in text and b'"sigmoid_focalloss_forward"' in text for text in texts
         )
@@ -182,7 +182,8 @@ class StandIns:
             return
         reads = reads_of(module_of(binding), binding)
         is_needed = any(not any(within(read, owner) for owner in owners) for read in reads)
-        self._lines[binding] = [f"import {binding.name.rpartition('.')[0]}"] * is_needed + [line]
+        package = binding.name.rpartition(".")[0]
+        self._lines[binding] = [f"import {package}", line] if is_needed else [line]
 
     def _dcn_v2(self, alias: ast.alias) -> None:
         statement, module = statement_of(alias), module_of(alias)
@@ -210,7 +211,7 @@ class StandIns:
         if "." in spelled and owners:
             self._respell(alias, unique(owners), target)
         else:
-            member = f".{alias.name}" * is_member
+            member = f".{alias.name}" if is_member else ""
             self._lines[alias] = [import_line(target + member, alias.asname or _last(alias.name))]
         self.plan.report(codes.STAND_IN, "shim", statement, f"`dcn_v2` is now `{target}`")
 

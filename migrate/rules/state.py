@@ -51,13 +51,9 @@ def scale_access(use: Reference) -> ast.expr | None:
     member = parent(item) if isinstance(item, ast.Subscript) else None
     if not isinstance(member, ast.Attribute):
         return None
-    return (
-        member
-        if member.attr == "_loss_scale"
-        else call_of(member)
-        if member.attr == "loss_scale"
-        else None
-    )
+    if member.attr == "loss_scale":
+        return call_of(member)
+    return member if member.attr == "_loss_scale" else None
 
 
 def starting_scale(context: Context, use: Reference) -> tuple[Initialize, ast.expr] | None:

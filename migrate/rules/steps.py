@@ -3,20 +3,13 @@
 import ast
 
 from .. import codes
-from ..analysis import values as v
 from ..analysis.events import Act, Event
-from ..analysis.indirect import applied_by
-from ..analysis.modules import Scope, text_of
+from ..analysis.modules import text_of
 from ..analysis.setups import scaled_optimizers
 from ..analysis.syntax import (
-    Comprehension,
-    arguments,
-    blocks,
-    call_of,
     constant,
     dotted,
     last_name,
-    local_ancestors,
     receiver,
     statement_of,
     unique,
@@ -30,105 +23,6 @@ from .plan import Obstacle
 from .schedule import Schedule
 
 
-def check_steps(context: Context, schedule: Schedule) -> None:
-    for mention in context.setup.step_mentions:
-        if call_of(mention) is None and context.activity.covers(mention):
-            raise Obstacle(
-                codes.UNSUPPORTED_STEP, mention, "`step` is passed on instead of being called"
-            )
-        elif (
-            (call := call_of(mention))
-            and context.activity.covers(call)
-            and any(_is_closure(context, given, call) for given in arguments(call))
-        ):
-            raise Obstacle(codes.UNSUPPORTED_STEP, call, "GradScaler cannot step with a closure")
-    for step in schedule.steps:
-        statement = statement_of(step.node)
-        repeats = any(isinstance(a, Comprehension) for a in local_ancestors(step.node))
-        if (
-            isinstance(statement, ast.Return)
-            or blocks(statement)
-            or (repeats and _has_backward(context, statement))
-        ):
-            raise Obstacle(
-                codes.UNSUPPORTED_STEP,
-                step.node,
-                "nothing can follow this step; make it a statement of its own",
-            )
-    traced = {event.node for event in schedule.every_step}
-    for call in filter(None, map(call_of, context.setup.step_mentions)):
-        if call not in traced and _is_lost(context, call):
-            raise Obstacle(codes.GRADIENT_ORDER, call, "we cannot tell when this step runs")
-    for call in schedule.unknown_steps:
-        message = f"`{text_of(call.func)}` may step the optimizer out of our sight"
-        raise Obstacle(codes.STEP_NOT_FOUND, call, message)
-    for event in schedule.stepless:
-        if event.node in context.events.scale_losses and not _needs_no_step(
-            context, schedule, event
-        ):
-            raise Obstacle(
-                codes.STEP_NOT_FOUND,
-                event.node,
-                "no `step()` of this optimizer follows in the project",
-            )
-    fed = {slot for backward in schedule.backwards for slot in backward.slots}
-    never_scaled = fed.difference(*(step.slots for step in schedule.steps))
-    for step in (step for step in schedule.every_step if step.slots <= never_scaled):
-        message = (
-            "the gradients seem to be cleared before every step, so we cannot tell what this one"
-            " applies"
-        )
-        raise Obstacle(codes.GRADIENT_ORDER, step.node, message)
-
-
-def _has_backward(context: Context, statement: ast.stmt) -> bool:
-    events = context.events
-    return any(Act.BACKWARD in events.acts_in(event) for event in events.of(statement))
-
-
-def _is_closure(context: Context, given: ast.expr, step: ast.Call) -> bool:
-    named = any(k.value is given and k.arg in ("closure", None) for k in step.keywords)
-    callable_ = any(isinstance(x, v.Callable | v.Partial) for x in context.flow.values(given))
-    return constant(given) is not None and (named or callable_ or "closure" in last_name(given))
-
-
-def _is_lost(context: Context, call: ast.Call) -> bool:
-    """A step that the trace never met, though no guard of Apex's keeps it away."""
-    if context.guards.excludes(call):
-        return False
-    scope, activity = real_scope(call), context.activity
-    is_whole_hook = scope in activity.roots and Act.BACKWARD in context.events.acts_of(scope)
-    return (activity.covers(call) and is_whole_hook) or _is_run_by_outside_code(context, scope)
-
-
-def _is_run_by_outside_code(context: Context, function: Scope) -> bool:
-    """It is handed on, or a caller of it is, where the gradients are computed."""
-    flow, functions = context.flow, [function]
-    for current in functions:
-        callers = flow.calls.callers(current) if current.outer else []
-        sites = (site for site in callers if not context.guards.excludes(site.call))
-        functions += [
-            s for s in unique(real_scope(site.call) for site in sites) if s not in functions
-        ]
-    training = filter(context.events.trains, context.activity.scopes)
-    calls = (
-        call for scope in training for call in scope.calls if not context.guards.excludes(call)
-    )
-    return any(handed in functions for call in calls for handed in applied_by(flow, call))
-
-
-def _needs_no_step(context: Context, schedule: Schedule, event: Event) -> bool:
-    """The gradients are cleared again, or the whole program is in sight and takes no step."""
-    if event in schedule.handed_on:
-        return False
-    if event in schedule.discarded:
-        return True
-    in_sight = real_scope(event.node) not in context.activity.roots
-    return in_sight and all(
-        scope.outer is None or context.flow.calls.callers(scope) for scope in context.activity.after
-    )
-
-
 def rewrite_steps(context: Context, schedule: Schedule, home: Home) -> None:
     for node in unique(step.node for step in schedule.steps):
         step = next(step for step in schedule.steps if step.node is node)
@@ -137,14 +31,9 @@ def rewrite_steps(context: Context, schedule: Schedule, home: Home) -> None:
         scaler = home.at(node, schedule.scalers_of(step.slots)[0], optimizer)
         rest: list[Part] = []
         for given in (*node.args, *node.keywords):
-            rest += (
-                []
-                if constant(
-                    getattr(given, "value", None) if isinstance(given, ast.keyword) else given
-                )
-                is None
-                else [", ", given]
-            )
+            value = given.value if isinstance(given, ast.keyword) else given
+            if constant(value) is not None:  # GradScaler refuses even `closure=None`.
+                rest += [", ", given]
         context.edits.replace(node, f"{scaler}.step(", optimizer, *rest, ")")
         if node in schedule.guarded:
             context.edits.wrap(

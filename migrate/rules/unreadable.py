@@ -29,7 +29,7 @@ def missing_part(setup: Setup) -> MissingPart | None:
             message = f"a part of it may be in {project.relative(path)}, which cannot be parsed"
             return MissingPart(message, _may_use_apex(project, path))
     for path in filter(is_notebook, project.files_with("import")):
-        module = project.module(path) if b"%%" in project.tree.raw(path) else None
+        module = project.module(path) if b"%%" in project.tree.searchable(path) else None
         if module and (part := _part_in_cell(setup, module)):
             return part
     return None
@@ -80,7 +80,7 @@ def _old_syntax(project: Project, module: Module) -> Iterator[Finding]:
 
 
 def _text(project: Project, path: Path) -> str:
-    return project.tree.raw(path).decode("utf-8", "replace")
+    return project.tree.searchable(path).decode("utf-8", "replace")
 
 
 def _may_use_apex(project: Project, path: Path) -> bool:

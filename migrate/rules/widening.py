@@ -2,6 +2,7 @@
 
 import ast
 import enum
+from collections.abc import Iterator
 
 from .. import codes
 from ..analysis.bindings import reaching, uses_of
@@ -32,6 +33,8 @@ from .regions import Coverage
 FORGETS_DTYPE = frozenset(
     {"float", "double", "long", "int", "item", "tolist", "argmax", "size", "shape", "bool", "type"}
 )
+_ALSO_OF_NUMPY = frozenset({"sum", "cumsum", "prod", "cumprod", "pow", "std", "var"})
+_MAX_ALIASES = 4
 
 
 class _Use(enum.Enum):
@@ -47,69 +50,87 @@ def widen_at_uses(
     context: Context, precision: Precision, coverage: Coverage, halves_weights: bool
 ) -> list[ast.expr]:
     """Outside a region nothing casts for us, and autocast never casts `.cpu()`."""
-    uncast = uncast_scopes(context, coverage)
+    return _Widener(context, precision, coverage).widen(halves_weights)
 
-    # The CPU's autocast leaves softmax, sums and the like in half precision, inside a region too.
-    on_cpu = context.options.device == "cpu"
 
-    def runs_uncast(node: ast.AST) -> bool:
-        return scope_of(node) in uncast and not coverage.in_region(node)
+class _Widener:
+    def __init__(self, context: Context, precision: Precision, coverage: Coverage) -> None:
+        self.context = context
+        self.precision = precision
+        self.coverage = coverage
+        self.uncast = uncast_scopes(context, coverage)
+        # The CPU's autocast leaves softmax, sums and the like in half precision, in a region too.
+        self.on_cpu = context.options.device == "cpu"
 
-    uses: list[tuple[list[ast.expr], _Use]] = []
-    for scope in context.activity.scopes:
-        for call in filter(context.activity.casts_at, scope.calls):
-            if _leaves_for_the_cpu(call, halves_weights):
-                uses.append((list(filter(None, [receiver(call)])), _Use.TO_CPU))
-            elif runs_uncast(call) or (on_cpu and last_name(call.func) in WIDENED_ON_CUDA):
-                uses.append(_need_fp32(context, call))
-        for operation in find(ast.BinOp, *scope.body) if scope in uncast else ():
-            if context.activity.casts_at(operation) and runs_uncast(operation):
-                uses += [([operation.left], _Use.ANY)] * isinstance(operation.op, ast.Pow)
-                uses += [([operation.left, operation.right], _Use.PARTNER)] * isinstance(
-                    operation.op, ast.MatMult
-                )
-    widened: list[ast.expr] = []
-    anywhere, outside = precision, precision.given((), runs_uncast)
-    # In source order, so that a value which is already widened is not widened again.
-    for operands, use in sorted(
-        (u for u in uses if u[0]), key=lambda u: (scope_of(u[0][0]).module.path, end(u[0][0]))
-    ):
-        known = anywhere if use is _Use.TO_CPU or on_cpu else outside
-        for spread in (o for o in operands if isinstance(o, ast.Starred) and known.may_be_half(o)):
-            raise Obstacle(
-                codes.FP32_ISLAND, spread, "these operands must be fp32 here; pass them one by one"
-            )
-        operands = [
-            o
-            for o in operands
-            if not isinstance(o, ast.Starred | ast.List | ast.Tuple | ast.Constant)
-        ]
-        halves = [operand for operand in operands if known.may_be_half(operand)]
-        if use is _Use.PARTNER and halves and _is_tensor(context, known, halves[0], coverage):
-            halves = [operand for operand in operands if receiver(operand, "float") is None]
-        elif use in (_Use.PARTNER, _Use.ANY):
-            halves = [
-                o
-                for o in halves
-                if known.is_surely_floating(o) and _is_tensor(context, known, o, coverage)
-            ]
-        for operand in halves:
-            root = root_name(operand)
-            shown = root and any(map(known.tensors.is_used_as_floating, reaching(root)))
-            is_sure = known.is_surely_floating(operand) and not _has_other_givers(known, operand)
-            may_be_tokens = Half.TOKENS in known.verdicts(operand)
-            is_named = _is_named_as_floating(operand) and not may_be_tokens
-            if use is not _Use.TO_CPU or (shown and not may_be_tokens) or is_sure or is_named:
-                context.edits.call_method(operand, ".float()")
-            else:
-                _widen_if_floating(context, operand)
-        if halves:
-            widened += halves
-            anywhere, outside = (
-                precision.given(widened, precision.counts),
-                precision.given(widened, runs_uncast),
-            )
-    return widened
+    def widen(self, halves_weights: bool) -> list[ast.expr]:
+        widened: list[ast.expr] = []
+        anywhere, outside = self.precision, self.precision.given((), self._runs_uncast)
+        uses = [(operands, use) for operands, use in self._uses(halves_weights) if operands]
+        # In source order, so that a value which is already widened is not widened again.
+        uses.sort(key=lambda each: (scope_of(each[0][0]).module.path, end(each[0][0])))
+        for operands, use in uses:
+            known = anywhere if use is _Use.TO_CPU or self.on_cpu else outside
+            halves = self._halves(known, operands, use)
+            for operand in halves:
+                if use is not _Use.TO_CPU or _is_known_as_floating(known, operand):
+                    self.context.edits.call_method(operand, ".float()")
+                else:
+                    _widen_if_floating(self.context, operand)
+            if halves:
+                widened += halves
+                anywhere = self.precision.given(widened, self.precision.counts)
+                outside = self.precision.given(widened, self._runs_uncast)
+        return widened
+
+    def _runs_uncast(self, node: ast.AST) -> bool:
+        return scope_of(node) in self.uncast and not self.coverage.in_region(node)
+
+    def _uses(self, halves_weights: bool) -> Iterator[tuple[list[ast.expr], _Use]]:
+        activity = self.context.activity
+        for scope in activity.scopes:
+            for call in filter(activity.casts_at, scope.calls):
+                stays_half = self.on_cpu and last_name(call.func) in WIDENED_ON_CUDA
+                if _leaves_for_the_cpu(call, halves_weights):
+                    yield list(filter(None, [receiver(call)])), _Use.TO_CPU
+                elif stays_half or self._runs_uncast(call):
+                    yield _need_fp32(self.context, call)
+            for operation in find(ast.BinOp, *scope.body) if scope in self.uncast else ():
+                if not (activity.casts_at(operation) and self._runs_uncast(operation)):
+                    continue
+                if isinstance(operation.op, ast.Pow):
+                    yield [operation.left], _Use.ANY
+                elif isinstance(operation.op, ast.MatMult):
+                    yield [operation.left, operation.right], _Use.PARTNER
+
+    def _halves(self, known: Precision, given: list[ast.expr], use: _Use) -> list[ast.expr]:
+        """The operands of one operation that get a cast."""
+        for spread in given:
+            if isinstance(spread, ast.Starred) and known.may_be_half(spread):
+                message = "these operands must be fp32 here; pass them one by one"
+                raise Obstacle(codes.FP32_ISLAND, spread, message)
+
+        def is_tensor(operand: ast.expr) -> bool:
+            return _is_tensor(self.context, known, operand, self.coverage)
+
+        no_tensors = ast.Starred | ast.List | ast.Tuple | ast.Constant
+        operands = [operand for operand in given if not isinstance(operand, no_tensors)]
+        halves = list(filter(known.may_be_half, operands))
+        if use is _Use.PARTNER and halves and is_tensor(halves[0]):
+            return [operand for operand in operands if receiver(operand, "float") is None]
+        if use in (_Use.PARTNER, _Use.ANY):
+            return [half for half in halves if known.is_surely_floating(half) and is_tensor(half)]
+        return halves
+
+
+def _is_known_as_floating(precision: Precision, operand: ast.expr) -> bool:
+    """By how it was made, how it is used or what it is called."""
+    if precision.is_surely_floating(operand) and not _has_other_givers(precision, operand):
+        return True
+    if Half.TOKENS in precision.verdicts(operand):
+        return False
+    bindings = reaching(root) if (root := root_name(operand)) else []
+    is_used_so = any(map(precision.tensors.is_used_as_floating, bindings))
+    return is_used_so or _is_named_as_floating(operand)
 
 
 def _is_named_as_floating(operand: ast.expr) -> bool:
@@ -199,7 +220,7 @@ def _forgets_dtype(value: ast.expr, depth: int = 0) -> bool:
     if isinstance(above, ast.Assign) and isinstance(above.targets[0], ast.Name):
         target = above.targets[0]
         is_local = len(above.targets) == 1 and scope_of(target).lookup(target.id) is scope_of(above)
-        uses = uses_of(target) if is_local and depth < 4 else []
+        uses = uses_of(target) if is_local and depth < _MAX_ALIASES else []
         return bool(uses) and all(_forgets_dtype(use, depth + 1) for use in uses)
     if not isinstance(above, ast.Attribute):
         return False
@@ -220,15 +241,7 @@ def _need_fp32(context: Context, call: ast.Call) -> tuple[list[ast.expr], _Use]:
     if name in LOWERED | {"cosine_similarity", "dist", "cdist"}:
         count = {"einsum": len(call.args), "linear": 2, "addmm": 3, "baddbmm": 3}.get(name, 2)
         return unique([*first, *call.args])[:count], _Use.PARTNER
-    return first, _Use.ANY if name in (
-        "sum",
-        "cumsum",
-        "prod",
-        "cumprod",
-        "pow",
-        "std",
-        "var",
-    ) else _Use.FLOATING
+    return first, _Use.ANY if name in _ALSO_OF_NUMPY else _Use.FLOATING
 
 
 def uncast_scopes(context: Context, coverage: Coverage) -> set[Scope]:

@@ -65,7 +65,7 @@ class Tree:
             return False
         return path in self._targets or not self._targets.isdisjoint(path.parents)
 
-    def raw(self, path: Path) -> bytes:
+    def searchable(self, path: Path) -> bytes:
         """What a search by text should see of the file. Of a notebook, that is its code."""
         if path not in self._code:
             content = self._content(path)
@@ -75,8 +75,8 @@ class Tree:
         return self._code[path]
 
     def is_unseen(self, path: Path) -> bool:
-        """Whether it may hold code of which `raw` shows nothing."""
-        return not self.raw(path) and path in self._unseen
+        """Whether it may hold code of which `searchable` shows nothing."""
+        return not self.searchable(path) and path in self._unseen
 
     def is_out_of_reach(self, path: Path) -> bool:
         """Whether it is refused whatever it says."""

@@ -153,7 +153,9 @@ class Judge:
         if found:
             process = f" of {found.process}" if found.process and len(original.trainers) > 1 else ""
             message = f"The versions differ at step {found.step}{process}: {found.detail}."
-            return Verdict("differ", message, found, output=migrated.output * migrated.crashed)
+            return Verdict(
+                "differ", message, found, output=migrated.output if migrated.crashed else ""
+            )
         taken = [row for row in comparison.rows if not row.original.skipped]
         if not taken:
             message = "Every step overflowed and was skipped in both versions. Raise --steps."

@@ -92,7 +92,9 @@ def _panel(
         _MIGRATED: points([row.migrated for row in rows]),
     }
     axis = _Axis.spanning([value for curve in curves.values() for _, value in curve])
-    yield _text(_LEFT, top - 8, title + " (log scale)" * axis.logarithmic, 'font-weight="bold"')
+    yield _text(
+        _LEFT, top - 8, f"{title} (log scale)" if axis.logarithmic else title, 'font-weight="bold"'
+    )
     for share in (0, 0.5, 1):
         yield f'<path d="M{_LEFT} {y_of(share)}H{_RIGHT}" stroke="#ddd"/>'
         yield _text(_LEFT - 6, y_of(share) + 4, f"{axis.value(share):.3g}", 'text-anchor="end"')

@@ -31,7 +31,9 @@ def render_text(verdict: Verdict) -> str:
     if verdict.output:
         lines += ["The script's last output:", *(f"  {x}" for x in verdict.output.split("\n")), ""]
     lines += [f"Note: {note}" for note in verdict.notes]
-    lines += [""] * bool(verdict.notes) + _conclusion(verdict)
+    if verdict.notes:
+        lines.append("")
+    lines += _conclusion(verdict)
     return "".join(f"{neutralise(line)}\n" for line in lines)
 
 
@@ -105,7 +107,9 @@ def _table(verdict: Verdict) -> list[list[str]]:
         if not (diverges or row.number % stride == 0 or row.number in (1, len(rows))):
             continue
         pairs = zip(_cells(row.original), _cells(row.migrated), strict=True)
-        remark = f"<- {found.quantity}" if found and diverges else "not judged" * (not row.judged)
+        remark = "" if row.judged else "not judged"
+        if found and diverges:
+            remark = f"<- {found.quantity}"
         table.append(
             [str(row.number), str(row.original.optimizer), *map(" / ".join, pairs), remark]
         )

@@ -179,7 +179,7 @@ def _outside_the_domain(
             f"The op {action}. In float16 everything under 3e-8 underflows to 0, an epsilon such as"
             " 1e-8 included.",
             "Call `.float()` before the epsilon is added, or use an epsilon of 1e-4."
-            + " For a softmax, use `log_softmax`." * (family in _LOGARITHMS),
+            + (" For a softmax, use `log_softmax`." if family in _LOGARITHMS else ""),
             operand,
         )
     if family in _ROOTS and result.isnan().any():
@@ -229,7 +229,9 @@ def _what_overflowed(call: Call, dtype: torch.dtype, input_size: float) -> str:
     else:
         what = "The cast" if family in _CASTS else f"The result of `{family}`"
         text = f"{what} overflows {name}, which ends at {largest:g}"
-    return text + f", and the input reaches {input_size:.4g}" * math.isfinite(input_size) + "."
+    if math.isfinite(input_size):
+        text += f", and the input reaches {input_size:.4g}"
+    return f"{text}."
 
 
 def _cure_for_overflow(call: Call, dtype: torch.dtype) -> str:

@@ -150,11 +150,10 @@ def _for_mismatch(where: Origin, odd: Operand, other: Operand) -> Advice:
             " alike.",
         )
     if site and site.node:
+        other_way = ", or move that line inside the autocast region" if has_a_rule else ""
         return (
             f"{differs}. The forward op promoted them, but its derivative does not.",
-            f"Call `.float()` on the {half.dtype} argument at {site.location()}"
-            + ", or move that line inside the autocast region" * bool(has_a_rule)
-            + ".",
+            f"Call `.float()` on the {half.dtype} argument at {site.location()}{other_way}.",
         )
     if destination := next((each for each in (odd, other) if each.is_destination), None):
         source = other if destination is odd else odd

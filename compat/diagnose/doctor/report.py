@@ -123,7 +123,9 @@ class Finding:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return [
             f"  {'' if index else 'operands':<9}"
-            + "  ".join([*map(str.ljust, row, widths), "<- odd one" * operand.odd]).rstrip()
+            + "  ".join(
+                [*map(str.ljust, row, widths), "<- odd one" if operand.odd else ""]
+            ).rstrip()
             for index, (row, operand) in enumerate(zip(rows, self.operands, strict=True))
         ]
 
@@ -140,7 +142,9 @@ class Report:
 
     @property
     def status(self) -> str:
-        return "findings" if self.findings else "failed" if self.error else "healthy"
+        if self.findings:
+            return "findings"
+        return "failed" if self.error else "healthy"
 
     def is_ruined(self) -> bool:
         """Later steps would only repeat the fault."""
