@@ -8,7 +8,7 @@ from .apex_names import apex_aliases, is_apex, tried_aliases
 from .bindings import assigned_value
 from .flow import Flow
 from .modules import Module, scope_of
-from .syntax import constant, dotted, find, last_name, local_ancestors, start, within
+from .syntax import branches, constant, dotted, find, last_name, local_ancestors, start, within
 
 _FLAG_NAME = re.compile(r"apex|amp|avail|support|install", re.I)
 _AVAILABILITY = re.compile(r"avail|install|has_|have_|found|exist|support", re.I)
@@ -77,6 +77,9 @@ class Availability:
         values = [x for x in self.flow.values(test) if not isinstance(x, v.Returned)]
         found = {self.flags.get(x.node) if isinstance(x, v.Constant) else None for x in values}
         return found.pop() if len(found) == 1 else None
+
+    def is_only_without_apex(self, node: ast.AST) -> bool:
+        return any(self.simplify(branch.test) is (not truth) for branch, truth in branches(node))
 
     def _is_apex(self, test: ast.expr) -> bool:
         values = self.flow.values(test) if dotted(test) else ()

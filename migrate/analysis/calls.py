@@ -297,9 +297,11 @@ def _trains(function: Scope) -> bool:
 
 
 def _calls_around(mention: ast.expr) -> Iterator[ast.Call]:
-    """The calls that may run what is mentioned: `f()`, `table[k]()`, `pick()()`, `spawn(f)`."""
+    """The calls that may run what is mentioned: `f()`, `table[k]()`, `(f if a else g)()`, ..."""
     node: ast.AST = mention
     above = parent(node)
+    if isinstance(above, ast.IfExp) and above.test is not node:
+        node, above = above, parent(above)
     launcher = parent(above) if isinstance(above, ast.keyword) else above
     if isinstance(launcher, ast.Call) and launcher.func is not node:
         yield launcher

@@ -16,6 +16,7 @@ from .syntax import (
     branches,
     constant,
     dotted,
+    early_exits,
     find,
     last_name,
     local_ancestors,
@@ -74,8 +75,8 @@ def is_used_up(guard: ast.expr, call: ast.AST) -> bool:
 
 
 def _is_tested_before(name: str, assignment: ast.Assign, call: ast.AST) -> bool:
-    tests = (branch.test for branch, _ in branches(call) if name in unparse(branch.test))
-    return any(start(test) < start(assignment) for test in tests)
+    around = [*(branch for branch, _ in branches(call)), *early_exits(call)]
+    return any(name in unparse(b.test) and start(b.test) < start(assignment) for b in around)
 
 
 def conjuncts(test: ast.expr, truth: bool = True) -> list[ast.expr]:
@@ -123,7 +124,23 @@ class Guards:
             test = self.availability.simplify(branch.test)
             if (branch, truth) not in shared and not isinstance(test, bool):
                 found += conjuncts(test, truth)
+        for branch in self._exits(node, outside):
+            test = self.availability.simplify(branch.test)
+            if not isinstance(test, bool) and is_about_precision(test):
+                found += conjuncts(test, False)
         return found
+
+    def has_other_conditions(self, node: ast.AST, outside: ast.AST | None) -> bool:
+        """Whether something that `around` does not list may keep the node from running."""
+        exits = self._exits(node, outside)
+        return any(not is_about_precision(branch.test) for branch in exits) or any(
+            isinstance(above, ast.Match | ast.BoolOp) and not (outside and within(outside, above))
+            for above in local_ancestors(node)
+        )
+
+    def _exits(self, node: ast.AST, outside: ast.AST | None) -> list[ast.If]:
+        shared = early_exits(outside) if outside else []
+        return [branch for branch in early_exits(node) if branch not in shared]
 
     def excludes(self, node: ast.AST) -> bool:
         """Whether it lies in a branch that is never taken while the scaler is enabled."""

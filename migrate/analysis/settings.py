@@ -40,9 +40,16 @@ class Settings:
 
     def literals(self, setting: ast.expr) -> list[object] | None:
         """Every value that it can have, or None if some come from outside."""
+        if isinstance(setting, ast.Attribute) and self._is_set_by_name(setting.value):
+            return None
         values = [x for x in self.flow.values(setting) if not self._is_carrier(x)]
         constants: list[object] = [x.node.value for x in values if isinstance(x, v.Constant)]
         return constants if values and len(constants) == len(values) else None
+
+    def _is_set_by_name(self, holder: ast.expr) -> bool:
+        """`setattr(config, key, value)`, as for options from the command line."""
+        name = re.escape(last_name(holder))
+        return bool(self.flow.project.search("setattr", rf"{{}}\(([\w.]+\.)?{name},"))
 
     def _is_carrier(self, value: v.Value) -> bool:
         """The result of a project function is spelled out by the other values."""

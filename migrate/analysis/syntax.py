@@ -137,6 +137,16 @@ def branches(node: ast.AST) -> list[tuple[ast.If | ast.IfExp, bool]]:
     return found
 
 
+def early_exits(node: ast.AST) -> list[ast.If]:
+    """Each `if ...: return` or the like that lies on the way to the node, in source order."""
+    found: list[ast.If] = []
+    for statement in reversed(enclosing_statements(node)):
+        block = block_of(statement)
+        earlier = (s for s in block[: block.index(statement)] if isinstance(s, ast.If))
+        found += [branch for branch in earlier if isinstance(branch.body[-1], Jump)]
+    return found
+
+
 def exclusive(first: ast.AST, second: ast.AST) -> bool:
     """Whether the two lie in opposite branches of one `if`."""
     taken = dict(branches(first))

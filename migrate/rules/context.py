@@ -1,16 +1,17 @@
 """What the rules for one setup share."""
 
 import ast
+from functools import cached_property
 
 from ..analysis.availability import Availability
 from ..analysis.bindings import assigned_value, reaching, uses_of
-from ..analysis.events import Events
+from ..analysis.events import Act, Events
 from ..analysis.guards import Guards
 from ..analysis.modules import Scope, scope_of
 from ..analysis.passes import Passes
 from ..analysis.settings import Settings
 from ..analysis.setups import Setup
-from ..analysis.syntax import find, is_pure, statement_of, within
+from ..analysis.syntax import branches, dominates, find, is_pure, statement_of, within
 from ..analysis.tensors import Tensors
 from ..options import Options
 from .plan import Plan
@@ -34,6 +35,22 @@ class Context:
         self.edits = self.plan.edits
         self.spell = Spelling(options, self.edits)
         self._names: dict[Scope, list[str]] = {}
+
+    @cached_property
+    def can_train_without_apex(self) -> bool:
+        """Whether a plain backward pass stands by. Else all training shows that Apex is on."""
+        blocks = [statement_of(call) for call in self.events.scale_losses]
+        for branch, _ in (pair for block in blocks for pair in branches(block)[:1]):
+            if branch.orelse and not isinstance(self.availability.simplify(branch.test), bool):
+                return True
+        statements = (s for scope in self.activity.scopes for s in scope.body)
+        events = (event for statement in statements for event in self.events.of(statement))
+        plain = [statement_of(event.node) for event in events if event.act is Act.BARE_BACKWARD]
+        live = [s for s in plain if not self.availability.is_only_without_apex(s)]
+        return bool(blocks) and any(
+            not any(dominates(block, each) or dominates(each, block) for block in blocks)
+            for each in live
+        )
 
     def new_local(self, at: ast.AST, *candidates: str) -> str:
         scope = scope_of(at)

@@ -2,13 +2,14 @@
 
 import ast
 import enum
+import re
 from dataclasses import dataclass, field
 
-from ..analysis.guards import asks_for_a_gpu, is_about_precision, is_used_up, not_o0
+from ..analysis.guards import asks_for_a_gpu, conjuncts, is_about_precision, is_used_up, not_o0
 from ..analysis.initialize import Initialize
 from ..analysis.modules import Scope, scope_of
 from ..analysis.steadiness import is_steady
-from ..analysis.syntax import exclusive, unparse
+from ..analysis.syntax import branches, exclusive, last_name, unparse
 from .context import Context
 from .respelling import Respeller
 
@@ -54,7 +55,7 @@ class Flags:
         return self.context.spell.either(node, [w.terms for w in whole]) or NoFlag.ALWAYS_ON
 
     def _condition(self, initialize: Initialize, node: ast.AST) -> _Condition:
-        found = _Condition()
+        found = _Condition(is_whole=not self._may_be_skipped_unseen(initialize, node))
         for term in self._terms(initialize, node):
             moved = Respeller(self.context.flow, node).respell(term)
             if moved is None and asks_for_a_gpu(term):
@@ -66,6 +67,52 @@ class Flags:
             else:
                 found.terms.append((moved, self.context.settings.is_bool(term)))
         return found
+
+    def _may_be_skipped_unseen(self, initialize: Initialize, node: ast.AST) -> bool:
+        """Whether the node can run without it, for a reason that is not among the terms."""
+        if not self.context.can_train_without_apex:
+            return False
+        guards = self.context.guards
+        terms = self._terms(initialize, node)
+        if self._also_guard_the_scaling(terms):
+            return False
+        listed = set(map(unparse, terms))
+        for start in self._starts_before(node, initialize):
+            later = self._call_towards(node, scope_of(start))
+            if len(self._callees(start)) > 1 or guards.has_other_conditions(start, later):
+                return True
+            around = {unparse(g) for g in guards.around(start, later) if _is_a_choice(g, start)}
+            if around - listed - _required(start) and not self._has_rival(start, initialize):
+                return True
+        return False
+
+    def _also_guard_the_scaling(self, terms: list[ast.expr]) -> bool:
+        """If `args.fp16` alone leads to `scale_loss`, then it shows that `initialize` ran."""
+        names = {last_name(term).lower() for term in terms if is_about_precision(term)} - {""}
+        around = map(self.context.guards.around, self.context.events.scale_losses)
+        flags = ({last_name(g).lower() for g in each if is_about_precision(g)} for each in around)
+        return any(own and own <= names for own in flags)
+
+    def _starts_before(self, node: ast.AST, initialize: Initialize) -> list[ast.AST]:
+        """`initialize`, and the calls that lead to it from the functions that go on to the node."""
+        after = self.setup.activities[initialize].after
+        found = [start for s in after if self._call_towards(node, s) for start in after[s]]
+        for start in found:
+            below = (each for callee in self._callees(start) for each in after.get(callee, ()))
+            found += [each for each in below if each not in found]
+        return found or [initialize.call]
+
+    def _callees(self, start: ast.AST) -> set[Scope]:
+        sites = self.context.flow.calls.callees(start) if isinstance(start, ast.Call) else []
+        return {site.callee for site in sites}
+
+    def _has_rival(self, start: ast.AST, initialize: Initialize) -> bool:
+        """Whether the other branch of an `if` around it starts Apex too."""
+        scope = scope_of(start)
+        others = (i for i in self.setup.initializes if i is not initialize)
+        rivals = [s for i in others for s in self.setup.activities[i].after.get(scope, ())]
+        rivals += self.setup.activities[initialize].after[scope]
+        return any(exclusive(rival, start) for rival in rivals)
 
     def _terms(self, initialize: Initialize, node: ast.AST) -> list[ast.expr]:
         """The conditions for `initialize` to have run, and with casts on."""
@@ -87,7 +134,7 @@ class Flags:
         scope = scope_of(start)
         later = self._call_towards(node, scope)
         around = self.context.guards.around(start, later)
-        guards = [g for g in around if "__name__" not in unparse(g) and not is_used_up(g, start)]
+        guards = [guard for guard in around if _is_a_choice(guard, start)]
         rivals = (i.call for i in self.setup.initializes if i is not initialize)
         is_own = scope is initialize.scope
         is_alone = is_own and not any(scope_of(r) is scope and exclusive(r, start) for r in rivals)
@@ -126,3 +173,18 @@ class Flags:
                 found += [site.call for site in sites if site.call not in found]
         calls = (call for call in found if scope_of(call) is scope)
         return min(calls, key=lambda call: len(self.context.guards.around(call)), default=None)
+
+
+def _required(start: ast.AST) -> set[str]:
+    """The conditions without which the program ends: `else: sys.exit()`."""
+    found = set()
+    for branch, truth in branches(start):
+        other = branch.orelse if truth else branch.body
+        last = other[-1] if isinstance(other, list) and other else None
+        if last and (isinstance(last, ast.Raise) or re.match(r"(\w+\.)?exit\(", unparse(last))):
+            found |= set(map(unparse, conjuncts(branch.test, truth)))
+    return found
+
+
+def _is_a_choice(guard: ast.expr, start: ast.AST) -> bool:
+    return "__name__" not in unparse(guard) and not is_used_up(guard, start)

@@ -15,6 +15,7 @@ from ..analysis.syntax import (
     constant,
     dominates,
     dotted,
+    early_exits,
     enclosing_statements,
     is_docstring,
     is_pure,
@@ -246,8 +247,8 @@ class Creation:
         scalers = [n for n in self._scalers(initialize) if not self._made_earlier(initialize, n)]
         variables = [self.home.variable(initialize, number) for number in scalers]
         outer = [] if self._follows_another(initialize) else self._uncertain(initialize)
-        lazy = isinstance(self.home, SelfHome) and initialize.scope.name != "__init__"
-        if lazy:
+        may_not_run = initialize.scope.name != "__init__" or early_exits(initialize.call)
+        if isinstance(self.home, SelfHome) and may_not_run:
             self._default_in_class(initialize, scalers)
         elif outer and self._can_hoist(initialize, outer):
             terms = self.context.guards.around(initialize.call, outer[-1]) + own

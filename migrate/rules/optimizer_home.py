@@ -133,7 +133,7 @@ class OptimizerHome(Home):
         certain = any(real_scope(call) is real_scope(node) for call in scale_losses) and not any(
             any(branch.orelse for branch, _ in branches(call)[:1]) for call in scale_losses
         )
-        if certain:
+        if certain and not self.context.can_train_without_apex:
             return f"{optimizer}.{self.attribute}"
         key = self.context.spell.quoted(node, f'"{self.attribute}"')
         return f"getattr({optimizer}, {key}, {self.context.spell.scaler(node, 'False')})"

@@ -10,7 +10,6 @@ from ..analysis.bindings import reaching
 from ..analysis.modules import Module, bound_name, module_of
 from ..analysis.references import Reference
 from ..analysis.syntax import (
-    branches,
     constant,
     find,
     last_name,
@@ -61,7 +60,7 @@ class OtherApex:
         self.imports = imports
         self.project = imports.project
         self.plan = imports.plan
-        self.availability = availability
+        self._is_dead = availability.is_only_without_apex
         self._reported: set[tuple[Module, str]] = set()
         self.going = going
         self.options = options
@@ -123,10 +122,6 @@ class OtherApex:
             and not any(isinstance(a, ast.ExceptHandler) for a in local_ancestors(binding))
             for binding in reaching(use.node)
         )
-
-    def _is_dead(self, node: ast.AST) -> bool:
-        """In a branch for when Apex is missing."""
-        return any(self.availability.simplify(b.test) is (not truth) for b, truth in branches(node))
 
     def _fall_back(self, use: Reference, reason: str) -> None:
         package = (use.name + ".").split(".")[1]

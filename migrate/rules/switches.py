@@ -1,7 +1,6 @@
 """What goes into `enabled=` of a region: the scaler, the user's own flag, or a new parameter."""
 
 import ast
-from functools import cached_property
 
 from .. import codes
 from ..analysis.events import Act
@@ -9,7 +8,6 @@ from ..analysis.initialize import Initialize
 from ..analysis.modules import Scope
 from ..analysis.syntax import (
     Function,
-    branches,
     exclusive,
     find,
     loops_around,
@@ -38,7 +36,8 @@ class Switches:
     def at(self, node: ast.AST) -> str | None:
         """None where mixed precision is always on."""
         flag, scope = self._flags.at(node), real_scope(node)
-        if self._has_scaler(node) and (flag is not NoFlag.ALWAYS_ON or self._runs_without_apex):
+        may_be_off = flag is not NoFlag.ALWAYS_ON or self.context.can_train_without_apex
+        if self._has_scaler(node) and may_be_off:
             return self._from_scaler(node)
         if flag is not NoFlag.OUT_OF_REACH:
             return None if flag is NoFlag.ALWAYS_ON else flag
@@ -58,15 +57,6 @@ class Switches:
             self.is_at_hand(node)
             or self._can_fetch_scaler(node)
             or self._can_receive(real_scope(node), seen)
-        )
-
-    @cached_property
-    def _runs_without_apex(self) -> bool:
-        """Code with a branch for that can be called that way from outside."""
-        return any(
-            branch.orelse and not isinstance(self.context.availability.simplify(branch.test), bool)
-            for call in self.context.events.scale_losses
-            for branch, _ in branches(call)[:1]
         )
 
     def _from_scaler(self, node: ast.AST) -> str:

@@ -1,4 +1,4 @@
-"""Trains each whole program under fixtures/rules/programs before and after its rewrite."""
+"""Trains each whole program under fixtures/rules before and after its rewrite."""
 
 import shutil
 
@@ -8,6 +8,7 @@ from tests.support.projects import FIXTURES
 from tests.support.verifying import verify
 
 PROGRAMS = sorted((FIXTURES / "rules" / "programs").iterdir())
+SWITCHED_OFF = sorted((FIXTURES / "rules" / "switched_off").iterdir())
 
 
 @pytest.mark.parametrize("case", PROGRAMS, ids=lambda path: path.name)
@@ -18,3 +19,13 @@ def test_trains_as_the_original_does(case, tmp_path):
 
     assert report["outcome"] == "agree", (report["message"], report["output"])
     assert any("float16" in step["migrated"]["dtypes"]["forward"] for step in report["steps"])
+
+
+@pytest.mark.parametrize("case", SWITCHED_OFF, ids=lambda path: path.name)
+def test_stays_in_fp32_where_the_original_does(case, tmp_path):
+    shutil.copytree(case / "before", tmp_path, dirs_exist_ok=True)
+
+    report = verify(tmp_path, "--steps=2", "train.py")
+
+    assert report["outcome"] == "agree", (report["message"], report["output"])
+    assert [step["migrated"]["dtypes"]["forward"] for step in report["steps"]] == [["float32"]] * 2
