@@ -43,7 +43,7 @@ def preview(tree: Tree, configuration: Configuration) -> Versions:
     if any(setup.outcome == "shim" for setup in result.setups):
         notes.append("The rewrite keeps some of the project on ampmigrate.compat.")
     return Versions(
-        migrated={each.source.path: each.source.encode(each.text) for each in result.changes},
+        migrated={each.source.path: each.content for each in result.changes},
         notes=notes,
     )
 

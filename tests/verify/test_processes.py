@@ -25,6 +25,16 @@ def test_spawned_ranks_with_the_same_hash_seed(tmp_path):
     assert snapshot(tmp_path) == files
 
 
+def test_a_module_is_run_by_its_name(tmp_path):
+    write_files(tmp_path, {"pyproject.toml": "", "app/__init__.py": "", "app/fit.py": APEX_VERSION})
+
+    done = run_command(tmp_path, "verify", "--steps=3", "--format=json", "-m", "app.fit", "sgd")
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    steps = json.loads(done.stdout)["steps"]
+    assert ["float16" in step["migrated"]["dtypes"]["forward"] for step in steps] == [True] * 3
+
+
 @pytest.fixture
 def installed_apex(monkeypatch):
     folder = str(FIXTURES / "verify" / "site")
