@@ -337,9 +337,13 @@ class Tracer:
 
     def _emit(self, events: Iterable[Event], states: States, frame: _Frame) -> States:
         for event in events:
-            named = [self._slots(e, frame) for e in self.events.optimizers_in(event)]
+            spelled = self.events.optimizers_in(event)
+            named = [self._slots(each, frame) for each in spelled]
             if named and all(named):
-                event = replace(event, slots=frozenset().union(*named))
+                # An `unscale_` may also serve optimizers that its reader does not name.
+                others = event.slots - self.events.slots(*spelled)
+                kept = others if event.act is Act.UNSCALE else Slots()
+                event = replace(event, slots=kept.union(*named))
             states = self._link((event, frame.path), event, states)
         return states
 
