@@ -1,6 +1,6 @@
 """Measure what doctor costs in time and memory while a pretrained model is fine-tuned.
 
-Usage: python -m benchmarks.doctor [--model NAME] [--device cpu|cuda] [--dtype float16|bfloat16]
+Usage: python -m benchmarks.doctor [--model NAME] [--device cpu|cuda] [--dtype DTYPE]
 
 Needs `pip install transformers psutil`, and downloads the weights from Hugging Face. The images are
 random, and the text is Python's own help. Blocks of steps with and without doctor take turns in a
@@ -8,7 +8,8 @@ shuffled order, and a second plain block shows how much of a difference is noise
 reports anything.
 
 On a CPU without float16 instructions the kernels are so slow that they hide doctor's cost. There,
-`--dtype bfloat16` may be the stricter test.
+`--dtype bfloat16` may be the stricter test. Where that is slow too, `--dtype float32` turns
+autocast and the scaler off.
 """
 
 import argparse
@@ -76,13 +77,15 @@ class FineTune:
         self.model.train()
         self.device = torch.device(args.device)
         self.dtype = getattr(torch, args.dtype)
-        self.scaler = torch.amp.GradScaler(self.device.type, init_scale=LOSS_SCALE)
+        self.scaler = torch.amp.GradScaler(
+            self.device.type, init_scale=LOSS_SCALE, enabled=self.dtype != torch.float32
+        )
 
     def step(self):
         """Train on one batch and return the seconds that it took."""
         start = time.perf_counter()
         self.optimizer.zero_grad()
-        with torch.autocast(self.device.type, self.dtype):
+        with torch.autocast(self.device.type, self.dtype, enabled=self.scaler.is_enabled()):
             loss = self.loss()
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
@@ -144,7 +147,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", choices=MODELS, action="append", help="default: both")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16")
+    parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="float16")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--block", type=int, default=3, help="steps in each timed block")
     parser.add_argument("--memory-steps", type=int, default=40)
