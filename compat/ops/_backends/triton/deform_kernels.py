@@ -10,8 +10,6 @@ the weight, and Triton transposes each tile on its way there.
 
 # mypy: allow-untyped-decorators
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -37,7 +35,7 @@ _SIZES = [
 
 
 @triton.jit
-def _axis(base: tl.tensor, shift: tl.tensor, size: tl.tensor) -> Any:
+def _axis(base: tl.tensor, shift: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, ...]:
     """The pixel before a coordinate, the way from it to the next, and whether it is in range."""
     coordinate = base.to(tl.float32) + shift
     inside = (coordinate > -1.0) & (coordinate < size.to(tl.float32))

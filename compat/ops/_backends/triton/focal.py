@@ -56,7 +56,7 @@ def _read(
     rows: tl.tensor,
     CLASSES: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> Any:
+) -> tuple[tl.tensor, ...]:
     """This program's run of the flattened logits, so that no lane idles whatever CLASSES is."""
     start = tl.program_id(0).to(tl.int64) * BLOCK
     index = start + tl.arange(0, BLOCK)
@@ -70,7 +70,7 @@ def _read(
 
 
 @triton.jit
-def _log1p(x: tl.tensor) -> Any:
+def _log1p(x: tl.tensor) -> tl.tensor:
     """log(1 + x) for x in [0, 1] by the series of 2 atanh(x / (2 + x)), good to 2e-8 of itself."""
     s = x / (2.0 + x)
     t = s * s
@@ -79,7 +79,7 @@ def _log1p(x: tl.tensor) -> Any:
 
 
 @triton.jit
-def _terms(z: tl.tensor, gamma: tl.tensor) -> Any:
+def _terms(z: tl.tensor, gamma: tl.tensor) -> tuple[tl.tensor, ...]:
     """exp(-|z|), sigmoid(z)**gamma and softplus(z)."""
     decay = tl.exp(-tl.abs(z))
     excess = _log1p(decay)
