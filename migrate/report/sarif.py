@@ -32,7 +32,7 @@ _ROOT = "%SRCROOT%"
 
 def render_sarif(result: Result, context: Context) -> str:
     root = repository_root(result, context.cwd)
-    fixes = {fix.finding: fix for fix in find_fixes(result)}
+    fixes = {fix.finding: fix for fix in find_fixes(result) if _is_text(fix)}
     findings = sorted({*result.findings, *fixes})
     rules = sorted({finding.code for finding in findings})
     driver = {
@@ -92,6 +92,16 @@ def _artifact(path: Path, root: Path) -> Object:
     if not path.is_relative_to(root):
         return {"uri": path.as_uri()}
     return {"uri": quote(os.fsencode(path.relative_to(root).as_posix())), "uriBaseId": _ROOT}
+
+
+def _is_text(fix: Fix) -> bool:
+    """SARIF's lines and columns cannot address a file with bytes that its encoding lacks."""
+    try:
+        for source in (change.source for change in fix.changes):
+            source.encode(source.text).decode(source.encoding)
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def _fix(fix: Fix, root: Path) -> Object:

@@ -90,6 +90,12 @@ def test_fixes_give_the_rewrite_of_many_programs(repository):
     assert_fixes_make_the_rewrite(repository)
 
 
+def test_a_file_with_stray_bytes_gets_its_results_and_no_fix(repository):
+    run = run_of(write_files(repository, {"train.py": TRAIN.encode() + b"# caf\xe9\n"}))
+    assert "AMP001" in [result["ruleId"] for result in run["results"]]
+    assert fixes_of(run) == []
+
+
 def test_a_setup_is_one_fix_and_an_unrelated_one_another(repository):
     write_files(repository, {**SPREAD, "other/train.py": TRAIN})
     assert list(map(files_of, fixes_of(run_of(".")))) == [
