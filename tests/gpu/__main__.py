@@ -35,7 +35,7 @@ class Result(NamedTuple):
 
 
 def stages(emulated):
-    workers = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
+    workers = max(1, min(12, len(os.sched_getaffinity(0)) * 3 // 4))
     pytest = ["-m", "pytest", "-q", "--tb=short", "-rfEs", "-p", "no:cacheprovider"]
     # Emulation computes as a CPU does, so its benchmarks are only tried, and briefly.
     module = ["-m", "ampmigrate", "run", "--emulate-cuda", "-m"] if emulated else ["-m"]
@@ -51,6 +51,7 @@ def stages(emulated):
         Stage("emulation", tests("tests/gpu/test_emulation_is_true.py"), 3),
         Stage("commands", tests("tests/gpu/test_doctor_and_verify.py"), 3),
         Stage("kernels", tests(*(f"tests/compat/ops/test_{name}.py" for name in KERNEL_TESTS)), 5),
+        Stage("apex", tests("tests/gpu/real_apex"), 6),
         Stage("shim-speed", shim, 1, is_benchmark=True),
         Stage("ops-speed", ops, 3, is_benchmark=True),
     ]

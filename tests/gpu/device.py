@@ -1,6 +1,7 @@
 """Whether these tests have a real GPU, an emulated one or none."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -12,4 +13,8 @@ FLAGS = ["--emulate-cuda"] if EMULATED else []
 
 needs_a_gpu = pytest.mark.skipif(
     not EMULATED and not torch.cuda.is_available(), reason="needs a GPU: see scripts/test-gpu"
+)
+needs_real_apex = pytest.mark.skipif(
+    not (torch.cuda.is_available() and find_spec("apex") and find_spec("amp_C")),
+    reason="needs a GPU, and NVIDIA's Apex with amp and its CUDA extensions",
 )

@@ -21,14 +21,19 @@ class Verdict:
     problems: list[str]
 
 
-def train(case, folder, *, on_shim=False):
+def observing(case):
+    """The script and argument that train `case` and print what happened."""
     plan = {
         "command_lines": command_lines(case),
         "accumulation": case.accumulation,
         "overflow": case.overflow,
     }
-    output = run_program(folder, _OBSERVER, [json.dumps(plan)], on_shim, case.device == "cuda")
-    return json.loads(output)
+    return [_OBSERVER, json.dumps(plan)]
+
+
+def train(case, folder, *, on_shim=False):
+    script, *args = observing(case)
+    return json.loads(run_program(folder, script, args, on_shim, case.device == "cuda"))
 
 
 def try_case(case, folder):

@@ -20,15 +20,18 @@ class ProgramFailed(AssertionError):
     """The message holds the program's stderr."""
 
 
-def run_program(folder, script="train.py", args=(), redirect_apex=False, emulate_cuda=False):
+def run_program(
+    folder, script="train.py", args=(), redirect_apex=False, emulate_cuda=False, real_apex=False
+):
     """Run `python script args` in `folder` and return its stdout.
 
-    Apex cannot be imported, unless `redirect_apex` makes it the shim as `ampmigrate run` does.
+    Apex cannot be imported, unless `redirect_apex` makes it the shim as `ampmigrate run` does, or
+    `real_apex` admits an installed one.
     """
     with tempfile.TemporaryDirectory() as outputs:
         stdout, stderr = Path(outputs, "stdout"), Path(outputs, "stderr")
         command = [str(script), *map(str, args)]
-        task = (Path(folder), command, stdout, stderr, redirect_apex, emulate_cuda)
+        task = (Path(folder), command, stdout, stderr, redirect_apex, emulate_cuda, real_apex)
         process = FORK_SERVER.Process(target=_run, args=task)
         process.start()
         process.join(_HANG_SECONDS)
@@ -53,7 +56,7 @@ def run_command(folder, *args, env=None):
     )
 
 
-def _run(folder, command, stdout, stderr, redirect_apex, emulate_cuda):
+def _run(folder, command, stdout, stderr, redirect_apex, emulate_cuda, real_apex):
     import torch
 
     for descriptor, path in ((1, stdout), (2, stderr)):
@@ -71,7 +74,7 @@ def _run(folder, command, stdout, stderr, redirect_apex, emulate_cuda):
         from ampmigrate.compat import install
 
         install()
-    else:
+    elif not real_apex:
         sys.modules["apex"] = None
     # A cached module can outlive a rewrite made within the same second.
     sys.dont_write_bytecode = True
