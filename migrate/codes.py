@@ -339,6 +339,14 @@ PRODUCTS_NOW_HALF = _code(
     product that ran in fp32 at O2, if only some of its factors are known to be fp32. If one
     overflows, put it under `torch.autocast(..., enabled=False)` and cast its operands to fp32.""",
 )
+UNSCALED_IN_BLOCK = _code(
+    "AMP222",
+    "unscaled-in-block",
+    """Inside a `scale_loss` block, `backward()` was called on a loss that was not scaled. Apex
+    divided its gradients by the loss scale all the same, so they were up to 65536 times too
+    small, or more as the scale grew. The loss is now scaled like any other. If you tuned a
+    learning rate or a weight with mixed precision on, check it again.""",
+)
 ASSUMED_NOT_TO_READ = _code(
     "AMP230",
     "assumed-not-to-read",

@@ -94,7 +94,7 @@ class Precision:
         self._solver = Solver(may_forget=True)
         self._indexes: dict[ast.AST, set[int | None]] = defaultdict(set)
         self._is_cast = casts.may_be_cast
-        self._own_stores = functools.cache(self._find_own_stores)
+        self.own_stores = functools.cache(self._find_own_stores)
         self._stores_named = functools.cache(self._find_stores_named)
         # A function that runs under autocast for one caller makes no half value for another.
         self._cast, self._uncast = self, copy.copy(self)
@@ -135,7 +135,7 @@ class Precision:
             return False
         if not (self.passes.is_part_of_model(node.value) or self.passes.is_module(node.value)):
             return self._is_tensor_inside(node, node.value)
-        stores = (s for s in self._own_stores(node) if scope_of(s).name != "__init__")
+        stores = (s for s in self.own_stores(node) if scope_of(s).name != "__init__")
         return self._is_left_by_autocast(stores)
 
     def _is_left_by_autocast(self, stores: Iterable[ast.expr]) -> bool:
@@ -260,7 +260,7 @@ class Precision:
         if Half.INSIDE in self.verdicts(node.value):
             yield self._taken_out(node)
         if node.attr not in _SAME_TENSOR:
-            own = self._own_stores(node)
+            own = self.own_stores(node)
             if is_self(node.value) or self.passes.is_part_of_model(node.value):
                 yield from (each for store in own for each in self.verdicts(store, index))
             elif any(map(self.may_be_half, own or self._namesake_stores(node))):

@@ -2,13 +2,18 @@
 
 import ast
 from collections.abc import Iterable
+from itertools import chain
 
+from ...sources.nodes import walk
 from ..dtypes.torch_ops import MODULE_METHODS
 from ..python import values as v
+from ..python.bindings import reaching, source_of
 from ..python.flow import is_self
 from ..python.modules import scope_of
-from ..python.syntax import arguments, last_name, receiver, root_name, unique
+from ..python.syntax import arguments, find, last_name, receiver, root_name, unique
 from .passes import Kind, Passes, called_object
+
+_REGISTERS = ("add_module", "register_module", "setattr", "ModuleList", "ModuleDict", "Sequential")
 
 
 def outside_passes(passes: Passes, outer: Iterable[ast.Call]) -> list[ast.Call]:
@@ -38,7 +43,7 @@ def _is_outside(passes: Passes, network: ast.expr, is_network: bool) -> bool:
     if root is None or is_self(network) or passes.holds_model(network):
         return False
     is_network = is_network or passes.built_as(values) is Kind.NETWORK
-    if _is_attached_later(passes, network):
+    if _is_attached_later(passes, network) or _is_unregistered(passes, network):
         return is_network
     is_layer = is_self(root) and passes.is_of_a_network(scope_of(network))
     made = [x.site if isinstance(x, v.Instance) else getattr(x, "call", None) for x in values]
@@ -52,6 +57,21 @@ def _is_outside(passes: Passes, network: ast.expr, is_network: bool) -> bool:
         )
         and not passes.is_part_of_model(network)
     )
+
+
+def _is_unregistered(passes: Passes, network: ast.expr) -> bool:
+    """`self.teachers[0]` of a plain list, tuple or dict, which `model.half()` passes over."""
+    flow, kind = passes.flow, scope_of(network).owner_class
+    sources = map(source_of, reaching(network)) if isinstance(network, ast.Name) else [network]
+    holders = (x for x in find(ast.Attribute, *filter(None, sources)) if is_self(x.value))
+    lists = [x for each in holders for x in flow.values(each) if isinstance(x, v.Container)]
+    if not (kind and (items := set(flow.items(lists)).intersection(flow.values(network)))):
+        return False
+    nodes = list(walk(kind))
+    calls = (x for x in nodes if isinstance(x, ast.Call) and last_name(x.func) in _REGISTERS)
+    given = [x for call in calls for each in arguments(call) for x in flow.values(each)]
+    stores = (x for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store))
+    return items.isdisjoint(chain(given, flow.items(given), *map(flow.bound, stores)))
 
 
 def _is_attached_later(passes: Passes, network: ast.expr) -> bool:

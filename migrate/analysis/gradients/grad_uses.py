@@ -78,6 +78,10 @@ def is_edited_further(use: ast.AST | None) -> bool:
     return False
 
 
+def is_rescaled(use: ast.AST | None) -> bool:
+    return isinstance(use, ast.AugAssign) or getattr(use, "attr", "") in ("mul_", "div_")
+
+
 def ignores_scale(use: ast.AST | None) -> bool:
     if isinstance(use, ast.Compare):
         return constant(use.comparators[0]) is None

@@ -64,7 +64,16 @@ def _by_scope(home: Scope, identifier: str, user: Scope) -> tuple[list[ast.AST],
 def is_certainly_bound(identifier: str, use: ast.AST) -> bool:
     """On every path to the use. A name of an outer scope is taken to be."""
     bindings = reaching_at(identifier, use)
-    return any(scope_of(b) is not scope_of(use) or _always_precedes(b, use) for b in bindings)
+    if any(scope_of(b) is not scope_of(use) or _always_precedes(b, use) for b in bindings):
+        return True
+    plain = {parent(binding) for binding in bindings if isinstance(parent(binding), ast.Assign)}
+
+    def always_binds(statement: ast.stmt) -> bool:
+        arms = (statement.body, statement.orelse) if isinstance(statement, ast.If) else ()
+        return all(any(map(always_binds, arm)) for arm in arms) if arms else statement in plain
+
+    choices = {above for b in bindings for above in local_ancestors(b) if isinstance(above, ast.If)}
+    return any(dominates(choice, use) and always_binds(choice) for choice in choices)
 
 
 def _ordered(bindings: list[ast.AST], use: ast.AST, last_certain: ast.AST | None) -> list[ast.AST]:

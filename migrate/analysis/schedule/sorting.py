@@ -47,6 +47,8 @@ class Schedule:
     unscaled_blocks: dict[ast.stmt, Event] = field(default_factory=dict)
     """Early readers that cannot allow for the scale. Gradients are unscaled just for these."""
     readers: list[Event] = field(default_factory=list)
+    cancellers: list[Event] = field(default_factory=list)
+    """They clear some gradients between the last backward pass and its step."""
     readers_in_block: list[Event] = field(default_factory=list)
     foreign_readers: list[Event] = field(default_factory=list)
     stepless: list[Event] = field(default_factory=list)
@@ -216,6 +218,10 @@ class _Sorter:
         ]
 
     def _sort_writers(self, plan: Schedule) -> None:
+        for event in self.order.of(Act.MAYBE_ZERO):
+            slots = self.outcome.finds(event, Grads.SCALED)
+            ahead = (self.order.after(event, slot, Act.BACKWARD, Act.STEP) for slot in slots)
+            plan.cancellers += [event] if any(map(self._is_stepped, ahead)) else []
         for event in preset_gradients(self.order, self.outcome, plan.steps):
             if not self._add_block(plan, event):
                 message = (

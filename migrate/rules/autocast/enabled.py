@@ -91,11 +91,12 @@ class Switches:
         )
 
     def can_switch(self, nodes: Sequence[ast.AST]) -> bool:
-        """Only training is worth marking the model for: other passes may stay in fp32."""
+        """Only what Apex was started for is worth marking the model: others may stay in fp32."""
+        is_wanted = not self.home or any(map(self.computes_loss, nodes))
         return bool(
             self.is_reachable(nodes[0])
             or self.pass_of_either_precision(nodes)
-            or (any(map(self.computes_loss, nodes)) and self._marked_model.reaches(nodes[0]))
+            or (is_wanted and self._marked_model.reaches(nodes[0]))
         )
 
     def is_never_on(self, node: ast.AST) -> bool:

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from ... import codes
 from ...analysis.apex.names import apex_aliases
@@ -25,6 +26,7 @@ from ...analysis.python.syntax import (
     last_name,
     parent,
     statement_of,
+    unique,
     unparse,
     walk_local,
     within,
@@ -319,7 +321,8 @@ class Regions:
         ) and not any(map(self.switches.computes_loss, nodes))
         if not is_bystander and self.switches.can_switch(nodes):
             return True
-        self.placement.left_in_fp32.append(nodes[0])
+        passes = (node for node in nodes if Effect.MODEL in self.demand.effects(node))
+        self.placement.left_in_fp32 += unique([nodes[0], *islice(passes, 1)])
         return False
 
     def _is_essential(self, node: ast.AST) -> bool:

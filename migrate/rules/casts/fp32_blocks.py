@@ -29,6 +29,7 @@ from ..context import Context
 from .op_differences import factors_of, is_changed, is_editable
 
 _CASTS_OFF = re.compile(r"autocast\(.*(?<!cache_enabled=)False|disable_casts")
+_PRODUCTS = ("mm", "bmm", "matmul", "einsum")
 _OPERANDS = ("input", "other", "mat1", "mat2", "weight", "bias")
 _NOW_HALF = (
     "a factor of this product comes from `.float()`, which kept it in fp32 at O2;"
@@ -82,9 +83,13 @@ def keep_explicit_fp32(
     context: Context, precision: Precision, model_files: list[Module], coverage: Coverage
 ) -> None:
     """At O2 a product of `.float()` operands ran in fp32, even inside the model."""
-    is_fp32 = ExplicitFp32(context.passes.callees).holds
+    explicit = ExplicitFp32(precision)
+    is_fp32 = explicit.holds
     # A model that comes from a registry has no known files.
-    modules = unique([*model_files, *context.program.modules_with("float", pattern=r"\.{}\(")])
+    casting = context.program.modules_with("float", pattern=r"\.{}\(")
+    # A value may also be returned from one of those files to a product in another.
+    products = context.program.calls_named(*_PRODUCTS) if casting else []
+    modules = unique([*model_files, *casting, *map(module_of, products)])
 
     def is_lowered(node: ast.AST) -> bool:
         if module_of(node) in model_files:
@@ -129,7 +134,7 @@ def keep_explicit_fp32(
             call
             for call in scope.calls
             if last_name(call.func) in LOWERED and context.passes.callees.is_torch_op(call)
-            if call not in calls and any(map(is_fp32, factors(call)))
+            if call not in calls and any(map(explicit.may_hold, factors(call)))
         ]
         wrapped = {statement_of(c) for c in calls if _may_take_its_statement(context, c, insists)}
         for product in (n for n in find(ast.BinOp, *scope.body) if isinstance(n.op, ast.MatMult)):
@@ -145,7 +150,7 @@ def keep_explicit_fp32(
                     context.edits.wrap([statement], f"with {off}:")
                 wrapped.add(statement)
                 context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", product, message)
-            elif any(map(is_fp32, sides)):
+            elif any(map(explicit.may_hold, sides)):
                 lost.append(product)
         for each in (x for x in lost if statement_of(x) not in wrapped and is_editable(context, x)):
             if is_lowered(each):

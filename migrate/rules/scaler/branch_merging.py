@@ -16,7 +16,7 @@ from ...analysis.python.syntax import (
     unparse,
 )
 from ..context import Context
-from .scale_loss import only_backward
+from .scale_loss import only_backward, scaled_uses
 
 
 def merge_twins(context: Context, flagged: list[ast.AST]) -> None:
@@ -69,7 +69,7 @@ def _without_apex(context: Context, node: ast.AST) -> list[ast.AST]:
         if (
             isinstance(call, ast.Call)
             and call in context.events.scale_losses
-            and only_backward(call)
+            and (only_backward(call) or scaled_uses(call) == [])
         ):
             return [plain for statement in node.body for plain in _without_apex(context, statement)]
     if isinstance(node, ast.Name):

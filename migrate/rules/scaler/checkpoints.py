@@ -3,9 +3,24 @@
 import ast
 
 from ... import codes
+from ...analysis.apex.availability import has_fallback
+from ...analysis.apex.flags import probes
 from ...analysis.apex.initialize import Initialize
 from ...analysis.apex.references import Reference
-from ...analysis.python.syntax import argument, block_of, call_of, constant, parent, statement_of
+from ...analysis.python.bindings import sole_value
+from ...analysis.python.modules import scope_of
+from ...analysis.python.syntax import (
+    argument,
+    block_of,
+    branches,
+    call_of,
+    constant,
+    early_exits,
+    find,
+    parent,
+    receiver,
+    statement_of,
+)
 from ..context import Context
 from ..plan import Obstacle
 from ..shared_functions import define
@@ -39,8 +54,37 @@ def rewrite_loading(context: Context, call: ast.Call, home: Home | None) -> None
     if home is None:
         context.edits.remove(statement)
         return
+    if _ran_only_with_apex(context, call):
+        _allow_missing_entry(context, saved)
     name = define(context.edits, call, _LOAD)
     context.edits.substitute(statement, (f"{name}({home.at(call, 0)}, ", saved, ")"))
+
+
+def _ran_only_with_apex(context: Context, load: ast.Call) -> bool:
+    """Under a condition, in a program that also ran without Apex. Any flag may then tell of it."""
+    availability, function = context.availability, scope_of(load)
+    sites = context.activity.callers(function) if function.outer else []
+    places = (load, *(site.call for site in sites))
+    tests = [each.test for x in places for each in (*dict(branches(x)), *early_exits(x))]
+    is_optional = any(map(has_fallback, availability.guards)) or probes(availability)
+    return bool(tests and is_optional) and not any(
+        isinstance(test.ops[0], ast.In) and isinstance(constant(test.left), str)
+        for test in find(ast.Compare, *tests)
+        if not availability.is_probe(test)
+    )
+
+
+def _allow_missing_entry(context: Context, saved: ast.expr) -> None:
+    """Whoever ran without Apex has checkpoints without its entry, and now gets here."""
+    entry = sole_value(saved)
+    if isinstance(entry, ast.Subscript) and isinstance(constant(entry.slice), str):
+        context.edits.replace(entry, entry.value, ".get(", entry.slice, ", {})")
+    elif receiver(entry, "get") is None:
+        message = (
+            "this now also runs where Apex is not installed; check that it can do without the"
+            " saved scale, which checkpoints from such runs lack"
+        )
+        context.plan.note(codes.FLAG_DECIDES_MORE, saved, message)
 
 
 def scale_access(use: Reference) -> ast.expr | None:

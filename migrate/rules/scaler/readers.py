@@ -2,11 +2,14 @@
 
 import ast
 import re
+from collections.abc import Iterator
 
 from ... import codes
 from ...analysis.apex.names import MASTER_PARAMS
 from ...analysis.gradients.escapes import Escape
 from ...analysis.gradients.events import Act, Event
+from ...analysis.gradients.grad_uses import is_rescaled, use_of
+from ...analysis.gradients.inputs import is_input
 from ...analysis.python.bindings import reaching, source_of
 from ...analysis.python.modules import module_of, place, scope_of, text_of
 from ...analysis.python.syntax import (
@@ -17,6 +20,7 @@ from ...analysis.python.syntax import (
     find,
     last_name,
     parent,
+    statement_of,
     unique,
     unparse,
 )
@@ -139,15 +143,26 @@ def _report(context: Context, schedule: Schedule) -> None:
         if isinstance(event.node, ast.Call) and "clip" in last_name(event.node.func):
             _report_clip_in_block(context, event.node)
     initializes = [i for i in context.setup.initializes if i.optimizers and not i.never_casts]
-    if not any("O2" in (i.usual_levels or i.levels) for i in initializes):
+    if not any("O2" in i.levels for i in initializes):
         return
     readers = (e for e in (*schedule.readers, *schedule.early_readers) if e.act is Act.READ)
-    for event in [e for e in readers if _read_half_copies(context, e.node)][:1]:
+    nodes = [*(event.node for event in (*readers, *schedule.cancellers)), *_rescalings(context)]
+    reads = {statement_of(node): node for node in nodes if _read_half_copies(context, node)}
+    for read in reads.values():
         message = (
             "at O2 this saw the model's scaled gradients, which the optimizer did not use; it now"
             " acts on the true ones"
         )
-        context.plan.note(codes.CLIP_NOW_EFFECTIVE, event.node, message)
+        context.plan.note(codes.CLIP_NOW_EFFECTIVE, read, message)
+
+
+def _rescalings(context: Context) -> Iterator[ast.Attribute]:
+    """`p.grad.div_(n)` needs no `unscale_`, but at O2 it missed the optimizer's gradients too."""
+    for module in unique(scope.module for scope in context.activity.scopes):
+        for node in module.attributes.get("grad", ()):
+            is_live = is_rescaled(use_of(node)) and context.activity.covers(node)
+            if is_live and not (context.guards.excludes(node) or context.events.in_block(node)):
+                yield from () if is_input(context.events.reach, node.value) else [node]
 
 
 def _report_clip_in_block(context: Context, clip: ast.Call) -> None:

@@ -12,11 +12,13 @@ from ...analysis.python.syntax import (
     argument,
     call_of,
     find,
+    last_name,
     parent,
     receiver,
     statement_of,
     unique,
     unparse,
+    within,
 )
 from ...analysis.schedule.sorting import Schedule
 from ...edits import Part
@@ -65,11 +67,15 @@ def _runs_backward(context: Context, block: ast.With) -> bool:
     return any(Effect.TRAINS in context.passes.effects(statement) for statement in block.body)
 
 
+def scaled_uses(call: ast.Call) -> list[ast.Name] | None:
+    """The reads of the block's variable. None if it is an attribute or the like."""
+    target = getattr(parent(call), "optional_vars", None)
+    return uses_of(target) if isinstance(target, ast.Name) else None if target else []
+
+
 def only_backward(call: ast.Call) -> ast.Name | None:
     """`scaled` in `scaled.backward()`, if the block's variable serves for nothing else."""
-    item = parent(call)
-    target = item.optional_vars if isinstance(item, ast.withitem) else None
-    uses = uses_of(target) if isinstance(target, ast.Name) else []
+    uses = scaled_uses(call) or []
     method = parent(uses[0]) if len(uses) == 1 else None
     block = statement_of(call)
     if isinstance(method, ast.Attribute) and method.attr == "backward" and call_of(method):
@@ -107,8 +113,16 @@ def _rewrite_block(context: Context, call: ast.Call, scaler: str) -> None:
     use = only_backward(call)
     if use is not None:
         edits.replace(use, *_scaled(scaler, loss, statement_of(use)))
-    elif item.optional_vars is not None:
+    elif item.optional_vars is not None and scaled_uses(call) != []:
         edits.before(block.body[0], (item.optional_vars, " = ", *_scaled(scaler, loss, block)))
+    for backward in _unscaled_backwards(context, call, block):
+        _scale_bare(context, backward, scaler)
+        message = (
+            "this is not the scaled loss, so Apex divided its gradients by the loss scale, which"
+            " all but erased them; it is now scaled, and trains as it does in fp32"
+        )
+        if not all(each.never_casts for each in context.setup.initializes):
+            context.plan.note(codes.UNSCALED_IN_BLOCK, backward, message)
     if others := [other for other in block.items if other is not item]:
         header: list[Part] = []
         for other in others:
@@ -119,6 +133,39 @@ def _rewrite_block(context: Context, call: ast.Call, scaler: str) -> None:
     for keyword in call.keywords:
         if keyword.arg in ("loss_id", "delay_unscale"):
             context.drop_argument(keyword.value)
+
+
+def _unscaled_backwards(context: Context, call: ast.Call, block: ast.With) -> list[ast.Call]:
+    """`loss.backward()` in a block that was meant for `scaled.backward()`."""
+    uses, calls = scaled_uses(call), find(ast.Call, *block.body)
+    is_spent = uses is not None and all(last_name(parent(u) or u) == "backward" for u in uses)
+    found = []
+    for backward in (c for c in calls if last_name(c.func) == "backward"):
+        loss, is_plain = (
+            _loss_of(context, backward),
+            len(backward.args) <= _is_function(context, backward),
+        )
+        if not (loss and is_plain) or any(k.arg != "retain_graph" for k in backward.keywords):
+            continue  # a gradient that it is given may be scaled already
+        bindings = reaching(loss) if isinstance(loss, ast.Name) else [block]
+        is_other = (
+            loss not in (uses or ()) if is_spent else not any(within(b, block) for b in bindings)
+        )
+        found += [backward] if is_other and context.passes.is_backward(backward) else []
+    if uses == [] and not found and _runs_backward(context, block):
+        message = "nothing uses the scaled loss of this block; call `backward()` on it"
+        raise Obstacle(codes.UNSUPPORTED_SCALE_LOSS, call, message)
+    return found
+
+
+def _is_function(context: Context, backward: ast.Call) -> bool:
+    return bool(context.flow.externals(backward.func))
+
+
+def _loss_of(context: Context, backward: ast.Call) -> ast.expr | None:
+    return (
+        argument(backward, 0, "tensors") if _is_function(context, backward) else receiver(backward)
+    )
 
 
 def _scaled(scaler: str, loss: ast.expr, backward: ast.AST) -> tuple[Part, ...]:
@@ -145,8 +192,7 @@ def _check_not_scaled_yet(context: Context, backward: ast.Call) -> None:
 
 
 def _scale_bare(context: Context, call: ast.Call, scaler: str) -> None:
-    is_function = bool(context.flow.externals(call.func))
-    loss = argument(call, 0, "tensors") if is_function else receiver(call)
+    is_function, loss = _is_function(context, call), _loss_of(context, call)
     if loss is None:
         raise Obstacle(
             codes.GRADIENT_ORDER,
