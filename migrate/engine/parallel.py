@@ -26,7 +26,7 @@ def can_fork() -> bool:
 def forked_map(
     work: Callable[[Item], Answer], items: Sequence[Item]
 ) -> Iterator[tuple[int, Answer]]:
-    """Each item's index and answer, as they are ready.
+    """Each item's index and answer, as they are ready. The last item starts first.
 
     A process for each item, and not a pool: ending it is much faster than freeing its trees.
     """
@@ -36,7 +36,7 @@ def forked_map(
 
     context = get_context("fork")
     limit = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    waiting = list(enumerate(items))[::-1]
+    waiting = list(enumerate(items))
     running: dict[Any, tuple[int, BaseProcess]] = {}
     try:
         while waiting or running:

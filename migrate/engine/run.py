@@ -112,7 +112,9 @@ def _parts_with_work(tree: Tree, options: Options) -> list[Tree]:
         place = tree.place_apart(path)
         return tree.is_target(path) or bool(place and tree.is_target(place.parent))
 
-    return [p for p in parts if _has_work(p, options) and any(map(is_asked_about, p.files))]
+    wanted = [p for p in parts if _has_work(p, options) and any(map(is_asked_about, p.files))]
+    # The last part's syntax trees need not be freed.
+    return sorted(wanted, key=lambda part: len(part.files))
 
 
 def _has_work(tree: Tree, options: Options) -> bool:

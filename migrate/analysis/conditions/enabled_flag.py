@@ -45,22 +45,18 @@ class Flags:
         self.setup = facts.setup
         self._terms = cache(self._find_terms)
         self._call_towards = cache(self._find_call_towards)
-        self._found: dict[ast.AST, list[Terms] | NoFlag] = {}
-
-    def at(self, node: ast.AST) -> list[Terms] | NoFlag:
-        """Mixed precision is on if any one of the conditions holds."""
-        if node not in self._found:
-            self._found[node] = self._find(node)
-        return self._found[node]
+        self._choices = cache(self._find_choices)
+        self._is_either_way = cache(self._starts_either_way)
+        self.at = cache(self._find)
+        """Mixed precision is on at a node if any one of these conditions holds."""
 
     def is_ruled_out(self, node: ast.AST) -> bool:
         """Whether the way to the node contradicts each of the conditions."""
         guards = self.facts.guards
-        around = guards.around(node)
+        around = list(filter(guards.is_setting, guards.around(node)))
         flag = self.at(node) if around and self.facts.passes.effects(node) else None
         return isinstance(flag, list) and all(
-            any(_contradicts(g, t) and guards.is_setting(g) for g in around for t, _ in terms)
-            for terms in flag
+            any(_contradicts(g, t) for g in around for t, _ in terms) for terms in flag
         )
 
     def _find(self, node: ast.AST) -> list[Terms] | NoFlag:
@@ -106,7 +102,7 @@ class Flags:
             later = self._call_towards(node, scope_of(start))
             if len(self._callees(start)) > 1 or guards.has_other_conditions(start, later):
                 return True
-            around = {unparse(g) for g in guards.around(start, later) if _is_a_choice(g, start)}
+            around = set(map(unparse, self._choices(start, later)))
             if around - listed - _required(start) and not self._has_rival(start, initialize):
                 return True
         return False
@@ -161,8 +157,7 @@ class Flags:
         """Of `initialize` or a call that leads to it: those that decide, and those that tell."""
         scope = scope_of(start)
         later = self._call_towards(node, scope)
-        around = self.facts.guards.around(start, later)
-        guards = [guard for guard in around if _is_a_choice(guard, start)]
+        guards = self._choices(start, later)
         if scope is initialize.scope:
             return [guard for guard in guards if not self._is_either_way(guard, initialize)], []
 
@@ -193,7 +188,11 @@ class Flags:
             return deciding, []
         return deciding, [g for g in guards if g not in deciding and still_tells(g)]
 
-    def _is_either_way(self, guard: ast.expr, initialize: Initialize) -> bool:
+    def _find_choices(self, start: ast.AST, later: ast.AST | None) -> list[ast.expr]:
+        around = self.facts.guards.around(start, later)
+        return [g for g in around if "__name__" not in unparse(g) and not is_used_up(g, start)]
+
+    def _starts_either_way(self, guard: ast.expr, initialize: Initialize) -> bool:
         """`if training: initialize(net, opt) else: initialize(net)` casts alike on both sides."""
         guards = self.facts.guards
         terms = list(map(unparse, guards.own_terms(initialize)))
@@ -270,7 +269,3 @@ def _required(start: ast.AST) -> set[str]:
         if last and (isinstance(last, ast.Raise) or re.match(r"(\w+\.)?exit\(", unparse(last))):
             found |= set(map(unparse, conjuncts(branch.test, truth)))
     return found
-
-
-def _is_a_choice(guard: ast.expr, start: ast.AST) -> bool:
-    return "__name__" not in unparse(guard) and not is_used_up(guard, start)

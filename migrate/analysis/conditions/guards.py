@@ -2,7 +2,7 @@
 
 import ast
 import re
-from functools import cached_property
+from functools import cache, cached_property
 
 from ..apex.availability import Availability, does_work
 from ..apex.initialize import Initialize
@@ -71,7 +71,10 @@ class Guards:
     def __init__(self, setup: Setup, availability: Availability) -> None:
         self.setup = setup
         self.availability = availability
-        self._steady: dict[ast.expr, bool] = {}
+        self._around = cache(self._find_around)
+        self.is_setting = cache(self._is_setting)
+        self.chooses_scaling = cache(self._chooses_scaling)
+        self.is_only_for_apex = cache(self._is_only_for_apex)
         training = [i for i in setup.initializes if i.optimizers]
         self._given = [
             [term for term in self.around(i.call) if not is_used_up(term, i.call)]
@@ -82,6 +85,9 @@ class Guards:
 
     def around(self, node: ast.AST, outside: ast.AST | None = None) -> list[ast.expr]:
         """The conditions on the way to a node, leaving out those that also lead to `outside`."""
+        return list(self._around(node, outside))
+
+    def _find_around(self, node: ast.AST, outside: ast.AST | None) -> list[ast.expr]:
         shared = branches(outside) if outside else []
         found: list[ast.expr] = []
         for branch, truth in reversed(branches(node)):
@@ -112,17 +118,14 @@ class Guards:
         test = self.availability.simplify(exit.test)
         return isinstance(test, bool) or self.is_setting(exit.test)
 
-    def is_setting(self, test: ast.expr) -> bool:
+    def _is_setting(self, test: ast.expr) -> bool:
         """Whether it gives one answer from `initialize` on, unlike `epoch == 0`."""
-        if test not in self._steady:
-            simple = self.availability.simplify(test)
-            self._steady[test] = isinstance(simple, bool) or (
-                is_steady(simple, self.setup.activity)
-                and not varies_by_call(simple, self.setup.activity)
-            )
-        return self._steady[test]
+        simple, activity = self.availability.simplify(test), self.setup.activity
+        return isinstance(simple, bool) or (
+            is_steady(simple, activity) and not varies_by_call(simple, activity)
+        )
 
-    def chooses_scaling(self, test: ast.expr) -> bool:
+    def _chooses_scaling(self, test: ast.expr) -> bool:
         """Whether the program itself asks it again, to learn whether to call `scale_loss`."""
         return any(self._says_the_same(test, term) for term in self._scaling_terms)
 
@@ -140,7 +143,7 @@ class Guards:
                     break
         return found
 
-    def is_only_for_apex(self, guard: ast.expr, start: ast.AST) -> bool:
+    def _is_only_for_apex(self, guard: ast.expr, start: ast.AST) -> bool:
         """Whether its branch does nothing but start Apex, so that the program goes on without."""
         for branch, truth in branches(start):
             test = self.availability.simplify(branch.test)

@@ -166,8 +166,14 @@ def sole_value(expression: ast.expr) -> ast.expr:
 def uses_of(binding: ast.AST) -> list[ast.Name]:
     """The reads that an assignment or a parameter can reach."""
     identifier = binding.arg if isinstance(binding, ast.arg) else getattr(binding, "id", "")
-    names = scope_of(binding).module.names.get(identifier, [])
-    return [n for n in names if isinstance(n.ctx, ast.Load) and binding in reaching(n)]
+    module = scope_of(binding).module
+    known: dict[str, dict[ast.AST, list[ast.Name]]] = vars(module).setdefault("uses", {})
+    if identifier not in known:
+        known[identifier] = {}
+        for name in module.names.get(identifier, ()):
+            for each in reaching(name) if isinstance(name.ctx, ast.Load) else ():
+                known[identifier].setdefault(each, []).append(name)
+    return list(known[identifier].get(binding, ()))
 
 
 def reads_of_result(value: ast.expr) -> list[ast.expr]:
