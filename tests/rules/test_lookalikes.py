@@ -79,8 +79,19 @@ class Entropy(nn.Module):
         return F.binary_cross_entropy(torch.sigmoid(x.float()), torch.ones(4, 4).cuda())
 
 
+class Mixing(nn.Linear):
+    def forward(self, x):
+        half = super().forward(x)
+        wide = half.float()
+        first = (wide @ wide.T).softmax(-1).to(half.dtype) @ self.weight
+        return first + F.linear(torch.matmul(wide, wide.T).type_as(half), self.weight)
+
+
 class Attention(nn.Module):
     def forward(self, x):
+        return self.attend(x)
+
+    def attend(self, x):
         scores = torch.einsum("id,jd->ij", x, x)
         return scores.masked_fill(torch.eye(4).cuda().bool(), -1e9).softmax(-1)
 """
@@ -122,8 +133,46 @@ CASES = {
         "loss": "F.mse_loss(model(x), teacher(x))",
         "evaluation": "print(model(x).sum().item())",
     },
+    "a method of a class that is unpickled": {
+        "before": "teacher = torch.load('teacher.pt', weights_only=False)",
+        "loss": "F.mse_loss(model(x), teacher.attend(model(x).float()))",
+        "evaluation": "print(model(x).sum().item())",
+    },
+    **{
+        f"an unpickled part of {model}": {
+            "before": "part = torch.load('part.pt', weights_only=False)",
+            "model": model,
+            "level": "O2",
+            "evaluation": "print(model(x).item())",
+        }
+        for model in ("nets.Holder(part)", "nn.Sequential(nn.Linear(4, 4), part)")
+    },
+    "an output that is changed in place": {
+        "level": "O2",
+        "evaluation": "print(model(x).mul_(1e6).std().item())",
+    },
+    "an item of an output that is changed in place": {
+        "model": "nets.Pair(True)",
+        "level": "O2",
+        "loss": "model(x)[0].mean()",
+        "evaluation": "pair = model(x)\n    print(pair[0].mul_(1e6).std().item())",
+    },
+    "an output for a parameter named out": {
+        "before": "def show(out):\n    print((out * 1e6).std().item())",
+        "level": "O2",
+        "evaluation": "show(out=model(x))",
+    },
+    "products in fp32 and in half precision in one statement": {
+        "model": "nets.Mixing(4, 4)",
+        "level": "O2",
+        "evaluation": "print(model(x).abs().sum().item())",
+    },
 }
-SAVE = "import torch, nets\ntorch.save(nets.Attention(), 'teacher.pt')\n"
+SAVE = """\
+import torch, nets
+torch.save(nets.Attention(), 'teacher.pt')
+torch.save(nets.Entropy(), 'part.pt')
+"""
 
 
 def numbers(folder, **how):
@@ -163,6 +212,7 @@ def train_epoch(model, optimizer, x):
     print(1)
 """
 LOOKING_UP = """\
+import importlib
 import sys
 import torch
 from apex import amp
@@ -174,14 +224,107 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 model, optimizer = amp.initialize(model, optimizer, opt_level="O1")
 if __name__ == "__main__":
     stages.train_epoch(model, optimizer, torch.ones(4).cuda())
-    getattr(stages, "train_" + sys.argv[1])(model, optimizer, torch.ones(4).cuda())
+    name = "train_" + sys.argv[1]
+    {}(model, optimizer, torch.ones(4).cuda())
 """
 
 
-def test_a_function_that_is_also_looked_up_keeps_its_signature(tmp_path):
-    write_files(tmp_path, {"train.py": LOOKING_UP, "engine.py": ENGINE})
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        "getattr(stages, name)",
+        "stages.__dict__[name]",
+        "vars(stages)[name]",
+        "getattr(importlib.import_module(sys.argv[2]), name)",
+    ],
+)
+def test_a_function_that_is_also_looked_up_keeps_its_signature(lookup, tmp_path):
+    write_files(tmp_path, {"train.py": LOOKING_UP.format(lookup), "engine.py": ENGINE})
     rewrite(tmp_path)
-    assert numbers(tmp_path, args=["epoch"]) == [1, 1]
+    assert numbers(tmp_path, args=["epoch", "engine"]) == [1, 1]
+
+
+SCALING = """\
+import argparse
+import torch
+from apex import amp
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--loss-scale", type=float, default=0)
+{}
+model = torch.nn.Linear(4, 4).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+model, optimizer = amp.initialize(model, optimizer, loss_scale=args.loss_scale)
+with amp.scale_loss(model(torch.ones(4).cuda()).mean(), optimizer) as scaled:
+    scaled.backward()
+"""
+
+
+@pytest.mark.parametrize(
+    "parsing",
+    [
+        "parser.set_defaults(loss_scale=None)\nargs = parser.parse_args()",
+        "args = parser.parse_args()\nargs.loss_scale, args.fixed = 'dynamic', False",
+        "args = parser.parse_args()\n"
+        "if not args.loss_scale:\n    args = argparse.Namespace(loss_scale='dynamic')",
+    ],
+)
+def test_a_numeric_option_may_still_ask_for_a_dynamic_scale(parsing, tmp_path):
+    script = migrated({"train.py": SCALING.format(parsing)}).texts["train.py"]
+    write_files(tmp_path, {"train.py": script + "print(scaler.get_growth_factor())\n"})
+    assert numbers(tmp_path) == [2]
+
+
+SEEDING = """\
+import torch
+
+torch.manual_seed(0)
+try:
+    import apex
+    HAS_APEX = True
+except ImportError:
+    HAS_APEX = False
+"""
+
+
+def test_a_module_that_sets_things_up_is_still_imported(tmp_path):
+    before = "from environment import HAS_APEX\nassert HAS_APEX"
+    script = PROGRAM.format(**USUAL | {"before": before, "evaluation": SQUARES})
+    script = script.replace("torch.manual_seed(0)", "") + "print(torch.initial_seed())\n"
+    write_files(tmp_path, {"train.py": script, "nets.py": NETS, "environment.py": SEEDING})
+    rewrite(tmp_path)
+    assert numbers(tmp_path)[-1] == 0
+
+
+SAMPLING = """\
+import torch
+from apex import amp
+
+class Batch:
+    def __init__(self, x):
+        self.x = x
+
+    def to(self, dtype):
+        return Batch(self.x.to(dtype))
+
+class Net(torch.nn.Linear):
+    def forward(self, batch):
+        print(int(batch.x.dtype == torch.half))
+        return super().forward(batch.x)
+
+    def sample(self, x, guide):
+        return guide(self(Batch(x)))
+
+model, guide = Net(4, 4).cuda(), torch.nn.Linear(4, 4).cuda()
+model = amp.initialize(model, opt_level="O3")
+print(int(model.sample(torch.ones(4).cuda(), guide).dtype == torch.half))
+"""
+
+
+def test_a_halved_model_gets_a_batch_of_its_own_class_in_half_precision(tmp_path):
+    write_files(tmp_path, {"train.py": SAMPLING})
+    rewrite(tmp_path)
+    assert numbers(tmp_path) == [1, 0]
 
 
 THAWING = """\

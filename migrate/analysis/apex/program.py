@@ -23,6 +23,7 @@ from ..python.syntax import (
     statement_of,
     unique,
 )
+from .lookups import Lookups
 from .setups import Setup
 
 _LOADS_BY_NAME = (b"import_module", b"__import__", b"spec_from_file_location")
@@ -36,14 +37,20 @@ class Program:
         self.setup = setup
         self.flow = setup.flow
         self.project = setup.flow.project
+        self.lookups = Lookups(self)
         self.has_unseen_callers = cache(self._has_unseen_callers)
 
     @cached_property
-    def _imported(self) -> set[Path]:
+    def own_modules(self) -> list[Module]:
+        """Those of the training code, and of the models' classes."""
         setup = self.setup
         models = (x for i in setup.initializes for m in i.models for x in self.flow.values(m))
         classes = [module_of(x.node) for x in models if isinstance(x, v.Instance)]
-        return files_in_use(self.project, [*classes, *(s.module for s in setup.activity.scopes)])
+        return unique([*classes, *(scope.module for scope in setup.activity.scopes)])
+
+    @cached_property
+    def _imported(self) -> set[Path]:
+        return files_in_use(self.project, self.own_modules)
 
     @cached_property
     def _loads_by_name(self) -> bool:
@@ -118,19 +125,10 @@ class Program:
 
     def is_looked_up(self, function: Scope) -> bool:
         """Whether a name that is computed may lead to it."""
-        module = function.module
+        module, node = function.module, function.node
         if {"globals", "eval"} & set(module.names) or "sys.modules[" in module.source.text:
             return True
-        found = (x for holder in self._searched for x in self.flow.member(holder, function.name))
-        return any(isinstance(x, v.Callable) and x.node is function.node for x in found)
-
-    @cached_property
-    def _searched(self) -> list[v.Value]:
-        """The project's modules, classes and objects that `getattr` is given with such a name."""
-        calls = (call for call in self.calls_named("getattr") if call.args[1:])
-        holders = (call.args[0] for call in calls if not isinstance(call.args[1], ast.Constant))
-        values = (value for holder in holders for value in self.flow.values(holder))
-        return unique(x for x in values if isinstance(x, v.Package | v.Class | v.Instance))
+        return isinstance(node, Function) and self.lookups.may_find(node)
 
     def _has_unseen_callers(self, function: Scope) -> bool:
         calls = self.flow.calls

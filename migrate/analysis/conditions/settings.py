@@ -84,12 +84,15 @@ class Settings:
         )
 
     def _is_as_parsed(self, setting: ast.Attribute) -> bool:
-        makers = (x.call for x in self.flow.values(setting.value) if isinstance(x, v.Returned))
+        values = (x for x in self.flow.values(setting.value) if not self._is_carrier(x))
+        makers = {last_name(x.call.func) for x in values if isinstance(x, v.Returned)}
         near, search = [module_of(setting)], self.flow.project.search
-        return "parse_args" in (last_name(call.func) for call in makers) and not (
-            search(setting.attr, r"\.{}\s*=[^=]", near)
+        setters = search(setting.attr, r"\.{}\b[^=\n]*=[^=]", near)
+        mentions = (each for module in setters for each in module.attributes.get(setting.attr, ()))
+        return makers == {"parse_args"} and not (
+            any(isinstance(each.ctx, ast.Store) for each in mentions)
             or any(search(word, r"{}\S*(\.update\(|\] = )", near) for word in ("vars", "__dict__"))
-            or search("set_defaults", r"{}\(\*\*", near)
+            or search("set_defaults", rf"{{}}\([^)]*(\*\*|\b{setting.attr}\b)", near)
             or self._is_set_by_name(setting.value)
         )
 

@@ -24,7 +24,7 @@ from ..python.syntax import (
     parent,
     receiver,
 )
-from .tensors import Tensors, has_axes, may_be_a_tensor_index
+from .tensors import Tensors, has_axes, is_written_into, may_be_a_tensor_index
 from .torch_ops import ELEMENTWISE, FORGETS_DTYPE, RANKING, SHAPING, TAKES_INDICES, TENSOR_METHODS
 
 FILLERS = frozenset({"append", "extend", "insert", "update", "setdefault", "add", "appendleft"})
@@ -88,14 +88,14 @@ class HalfUses:
     def items_needing_fp32(self, value: ast.expr, was_fp32: bool) -> list[ast.expr] | None:
         """Of `out[0]` and `out["b"]`. None unless `out = value` is only read so, once for each."""
         if isinstance(above := parent(value), ast.Subscript) and above.value is value:
-            return [above] if isinstance(above.ctx, ast.Load) else None
+            return None if is_written_into(value) else [above]
         targets = getattr(above, "targets", [])
         if len(targets) != 1 or not isinstance(name := targets[0], ast.Name) or _updates_of(name):
             return None
         items: dict[object, ast.Subscript] = {}
         for read in uses_of(name):
             item = parent(read)
-            if not isinstance(item, ast.Subscript) or not isinstance(item.ctx, ast.Load):
+            if not isinstance(item, ast.Subscript) or is_written_into(read):
                 return None
             # A second read would not see what was written into the first one's copy.
             is_repeated = loops_around(read) != loops_around(name) or constant(item.slice) in items

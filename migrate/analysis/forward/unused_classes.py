@@ -6,13 +6,12 @@ import re
 
 from ..apex.program import Program
 from ..python import values as v
-from ..python.flow import is_self
-from ..python.modules import Module, module_of
-from ..python.syntax import ancestors, argument, last_name, parent
+from ..python.syntax import ancestors, last_name
 from .passes import Passes, called_object
 
 _LOADERS = ("import_module", "__import__", "spec_from_file_location", "instantiate", "locate")
 _UNPICKLES = re.compile(r"load(?!_tf2?_\w+_in_pytorch_model)")  # that one fills a given network
+_RUN_THEIR_ARGUMENTS = ("Sequential", "add_module", "DataParallel", "DistributedDataParallel")
 _REGISTRIES = ("__subclasses__", "__init_subclass__", "metaclass")
 
 
@@ -39,7 +38,9 @@ class UnusedClasses:
                 if user is None or not self.passes.is_module_class(user):
                     return False
                 kinds += [user] if user not in kinds else []
-        return self._sees_all_that_is_built and not any(map(self._may_be_looked_up, kinds))
+        return self._sees_all_that_is_built and not any(
+            self.program.lookups.may_find(kind) or self._may_be_unpickled(kind) for kind in kinds
+        )
 
     @functools.cached_property
     def _sees_all_that_is_built(self) -> bool:
@@ -51,52 +52,31 @@ class UnusedClasses:
             or self.program.calls_named(*_LOADERS)
             or self.program.modules_with(*_REGISTRIES, pattern=r"{}(?!=(abc\.)?ABCMeta)")
             or self.program.modules_with("eval", "exec", pattern=r"(?<![\w.])(?<!def ){}\(")
-            or self._calls_what_was_unpickled()
         )
 
-    def _calls_what_was_unpickled(self) -> bool:
-        """As a teacher may be. A method of a checkpoint, such as `items`, is no network."""
-        loads = {v.Returned(call) for call in self.program.calls_named("load")}
-        modules = {scope.module for scope in self.passes.activity.scopes} if loads else set()
-        callees = (called_object(c) for m in modules for scope in m.scopes for c in scope.calls)
-        return any(
-            v.origin(value) in loads
-            for callee in callees
-            if not isinstance(callee, ast.Attribute) or is_self(callee.value)
-            for value in self.flow.values(callee)
-        )
-
-    def _may_be_looked_up(self, kind: ast.ClassDef) -> bool:
-        exported = (self.flow.member(package, kind.name) for package in self._searched)
-        return any(v.Class(kind) in values for values in exported)
+    def _may_be_unpickled(self, kind: ast.ClassDef) -> bool:
+        """As a teacher may be. A method of a checkpoint, such as `items`, is no network's."""
+        run = self._run_on_loaded
+        return "forward" in run or any(self.flow.classes.method(kind, name) for name in run)
 
     @functools.cached_property
-    def _searched(self) -> set[v.Value]:
-        """The modules in which a name that is computed is looked up."""
-        words = ("getattr", "vars", "getmembers", "__dict__", "globals", "locals")
-        pattern = r"(?<!\.)\b{}\((?!self\b)|(?<!self)\.__dict__|getmembers"
-        holders = [
-            value
-            for module in self.program.modules_with(*words, pattern=pattern)
-            for word in words
-            for mention in module.mentions(word)
-            for value in self._holders(mention)
-        ]
-        return {each for each in holders if isinstance(each, v.Package)}
+    def _run_on_loaded(self) -> set[str]:
+        """The methods that are called on what a `load` returned."""
+        loads = {v.Returned(call) for call in self.program.calls_named("load")}
 
-    def _holders(self, mention: ast.Name | ast.Attribute) -> tuple[v.Value, ...]:
-        call, name = parent(mention), last_name(mention)
-        holder = mention.value if isinstance(mention, ast.Attribute) else None
-        if name in ("getattr", "vars", "getmembers") and isinstance(call, ast.Call):
-            holder = argument(call, 0)
-        if holder is None or (isinstance(holder, ast.Subscript) and last_name(holder) == "modules"):
-            return (_as_package(module_of(mention)),)
-        return self.flow.values(holder)
+        def is_loaded(node: ast.expr) -> bool:
+            return any(v.origin(value) in loads for value in self.flow.values(node))
 
-
-def _as_package(module: Module) -> v.Package:
-    path = module.path
-    return v.Package(path.parent if path.stem == "__init__" else path.with_suffix(""))
+        found = set()
+        modules = self.program.own_modules if loads else []
+        for call in (call for module in modules for scope in module.scopes for call in scope.calls):
+            callee = called_object(call)
+            if last_name(callee) in _RUN_THEIR_ARGUMENTS and any(map(is_loaded, call.args)):
+                found.add("forward")
+            elif is_loaded(callee):
+                is_method = isinstance(callee, ast.Attribute) and is_loaded(callee.value)
+                found.add(last_name(callee) if is_method else "forward")
+        return found
 
 
 def _outermost_class(node: ast.AST) -> ast.ClassDef | None:

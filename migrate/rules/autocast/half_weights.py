@@ -26,8 +26,9 @@ _ALL_IN_HALF = '''\
 def run_in_half(model):
     """Halves the weights. Inputs are cast to match, and outputs are cast back to float32."""
     def cast(value, dtype):
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
-            return value.to(dtype)
+        if hasattr(value, "to"):
+            is_integer = isinstance(value, torch.Tensor) and not value.is_floating_point()
+            return value if is_integer else value.to(dtype)
         if isinstance(value, dict):
             return {{key: cast(item, dtype) for key, item in value.items()}}
         if isinstance(value, (list, tuple)):

@@ -70,13 +70,17 @@ def _may_take_its_statement(
         context.passes.kind(c) or context.passes.effects(c) or context.flow.calls.callees(c)
         for c in others
         if not any(map(is_alike, find(ast.Call, c)))
-    ) or any(context.passes.kind(c) for c in others)
+    ) or any(context.passes.kind(c) or _is_product(context, c) for c in others)
     return not (
         mixed
         or blocks(statement)
         or find(ast.MatMult, statement)
         or scope_of(call) is not scope_of(statement)
     )
+
+
+def _is_product(context: Context, call: ast.Call) -> bool:
+    return last_name(call.func) in LOWERED and context.passes.callees.is_torch_op(call)
 
 
 def keep_explicit_fp32(
@@ -102,15 +106,28 @@ def keep_explicit_fp32(
         others = [each for each in operands if not is_fp32(each)]
         return others != operands and not any(map(precision.cannot_rule_out_half, others))
 
-    def factors(call: ast.Call) -> list[ast.expr]:
-        owner = None if context.flow.externals(call.func) else receiver(call)
-        named = [each.value for each in call.keywords if each.arg in _OPERANDS]
-        return [*filter(None, [owner]), *factors_of(call), *named]
+    def factors(product: ast.Call | ast.BinOp) -> list[ast.expr]:
+        if isinstance(product, ast.BinOp):
+            return [product.left, product.right]
+        owner = None if context.flow.externals(product.func) else receiver(product)
+        named = [each.value for each in product.keywords if each.arg in _OPERANDS]
+        return [*filter(None, [owner]), *factors_of(product), *named]
+
+    def products_in(*roots: ast.AST) -> list[ast.Call | ast.BinOp]:
+        calls = (call for call in find(ast.Call, *roots) if _is_product(context, call))
+        return [*calls, *(n for n in find(ast.BinOp, *roots) if isinstance(n.op, ast.MatMult))]
+
+    def was_fp32(product: ast.Call | ast.BinOp) -> bool:
+        """Any other needs autocast, to bring its weights down to its inputs."""
+        return any(is_fp32(each) or _is_widened(each) for each in factors(product))
+
+    def may_share_block(call: ast.Call) -> bool:
+        return insists(call) or (_is_product(context, call) and was_fp32(call))
 
     def insists(call: ast.Call) -> bool:
         tensors = [given for given in (receiver(call), *arguments(call)) if given is not None]
         widened = [given for given in tensors if _is_widened(given)]
-        if last_name(call.func) in LOWERED and context.passes.callees.is_torch_op(call):
+        if _is_product(context, call):
             return not context.passes.kind(call) and (len(widened) > 1 or are_fp32(factors(call)))
         if not any(map(is_fp32, tensors)) and not widened:
             return False
@@ -127,22 +144,16 @@ def keep_explicit_fp32(
     message = "this ran in fp32 at O2 because of its `.float()`, so autocast is now off around it"
     for scope in (scope for module in modules for scope in module.scopes if scope.outer):
         calls = [c for c in scope.calls if insists(c) and is_lowered(c)]
-        protect(context, calls, insists)
+        protect(context, calls, may_share_block)
         for call in calls:
             context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", call, message)
-        lost: list[ast.expr] = [
-            call
-            for call in scope.calls
-            if last_name(call.func) in LOWERED and context.passes.callees.is_torch_op(call)
-            if call not in calls and any(map(explicit.may_hold, factors(call)))
-        ]
-        wrapped = {statement_of(c) for c in calls if _may_take_its_statement(context, c, insists)}
-        for product in (n for n in find(ast.BinOp, *scope.body) if isinstance(n.op, ast.MatMult)):
-            statement, sides = statement_of(product), [product.left, product.right]
-            if scope_of(statement) is not scope or not is_lowered(product):
-                continue
-            plain = not blocks(statement) and not any(
-                map(context.passes.kind, find(ast.Call, statement))
+        whole = (c for c in calls if _may_take_its_statement(context, c, may_share_block))
+        wrapped = set(map(statement_of, whole))
+        own = [p for p in products_in(*scope.body) if scope_of(p) is scope]
+        for product in (p for p in own if isinstance(p, ast.BinOp) and is_lowered(p)):
+            statement, sides = statement_of(product), factors(product)
+            plain = all(map(was_fp32, products_in(statement))) and not (
+                blocks(statement) or any(map(context.passes.kind, find(ast.Call, statement)))
             )
             if plain and (all(map(_is_widened, sides)) or are_fp32(sides)):
                 if statement not in wrapped:
@@ -150,11 +161,10 @@ def keep_explicit_fp32(
                     context.edits.wrap([statement], f"with {off}:")
                 wrapped.add(statement)
                 context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", product, message)
-            elif any(map(explicit.may_hold, sides)):
-                lost.append(product)
-        for each in (x for x in lost if statement_of(x) not in wrapped and is_editable(context, x)):
-            if is_lowered(each):
-                context.plan.note(codes.PRODUCTS_NOW_HALF, each, _NOW_HALF)
+        for lost in (p for p in own if p not in calls and statement_of(p) not in wrapped):
+            had_fp32 = any(map(explicit.may_hold, factors(lost)))
+            if had_fp32 and is_editable(context, lost) and is_lowered(lost):
+                context.plan.note(codes.PRODUCTS_NOW_HALF, lost, _NOW_HALF)
 
 
 def _is_widened(expression: ast.expr) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 from ...analysis.apex.flags import is_reexported
 from ...analysis.extensions.builds import imported_name
@@ -19,6 +20,8 @@ from ...analysis.python.syntax import (
     dominates,
     dotted,
     early_exits,
+    is_pure,
+    last_name,
     local_ancestors,
     parent,
     same,
@@ -30,7 +33,10 @@ from ...sources.nodes import walk
 from .draft import Draft
 
 _MOST_COPIES = 3
-_NO_SIDE_EFFECTS = frozenset({"torch", "packaging", "distutils", *sys.stdlib_module_names})
+_ONLY_ASK = ("find_spec", "getLogger", "print")
+_NO_SIDE_EFFECTS = frozenset(
+    {"torch", "transformers", "packaging", "distutils", *sys.stdlib_module_names}
+)
 
 
 def remove_repeated(draft: Draft) -> None:
@@ -50,8 +56,37 @@ def remove_unused(draft: Draft) -> None:
                 draft.edits.remove_item(
                     statement.names, alias, all(each in unused for each in later)
                 )
-        elif source.partition(".")[0] in _NO_SIDE_EFFECTS or "apex" in unused[0].name.lower():
+        elif source.partition(".")[0] in _NO_SIDE_EFFECTS or _runs_nothing_more(draft, statement):
             draft.edits.remove(statement)
+
+
+def _runs_nothing_more(draft: Draft, statement: ast.Import | ast.ImportFrom) -> bool:
+    """Than the file's other imports do. A module may seed generators or set options as it loads."""
+    project, path = draft.flow.project, draft.old.path
+
+    def source(each: ast.Import | ast.ImportFrom) -> Path | str:
+        name, level = getattr(each, "module", each.names[0].name) or "", getattr(each, "level", 0)
+        location = project.locate(path, name, level)
+        return (location and project.file_at(location)) or name.partition(".")[0]
+
+    staying = (each for each in draft.new.imports if parent(each) is draft.new.tree)
+    own = source(statement)
+    others = {source(s) for s in staying if s is not statement and not draft.edits.is_dropped(s)}
+    if isinstance(own, str):
+        return own in others and own != ""
+    loaded = project.loaded_by(each for each in others if isinstance(each, Path))
+    return all(_only_defines(project.module(each)) for each in project.loaded_by([own]) - loaded)
+
+
+def _only_defines(module: Module | None) -> bool:
+    if module is None:
+        return False
+    stores = (n for n in walk(module.tree) if isinstance(getattr(n, "ctx", None), ast.Store))
+    return (
+        all(is_pure(call) or last_name(call.func) in _ONLY_ASK for call in module.scope.calls)
+        and all(isinstance(each, ast.Name) or scope_of(each).outer for each in stores)
+        and not any(getattr(each, "decorator_list", ()) for each in module.tree.body)
+    )
 
 
 def _became_unused(draft: Draft, name: str) -> bool:
