@@ -400,7 +400,8 @@ SWITCHED_OFF = _code(
     """A variable that is always `False`, such as `USE_AMP = False`, kept Apex from running, and the
     code behind it has no form in plain torch. That code was removed, and training is in fp32 as
     before. To keep the switch working, mend what the finding names and rewrite the original again,
-    or use `--strategy shim`.""",
+    or use `--strategy shim`. GradScaler code of your own behind such a variable goes too, where it
+    was the alternative to Apex's.""",
 )
 STAYS_FLOAT16 = _code(
     "AMP241",

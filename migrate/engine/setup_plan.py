@@ -20,10 +20,11 @@ from ..rules.context import Context
 from ..rules.plan import Plan
 from ..rules.scaler import checkpoints as state
 from ..rules.scaler.branch_merging import merge_twins
-from ..rules.scaler.initialize import check_initialize, rewrite_initializes
+from ..rules.scaler.initialize import check_initialize, is_always_off, rewrite_initializes
 from ..rules.scaler.optimizer_storage import OptimizerHome, SelfAndOptimizerHome
+from ..rules.scaler.orphans import drop_dead_scaler
 from ..rules.scaler.readers import note_assumptions, rewrite_early_readers, rewrite_master_params
-from ..rules.scaler.scale_loss import check_scale_loss, rewrite_backwards
+from ..rules.scaler.scale_loss import check_scale_loss, rewrite_backwards, rewrite_block
 from ..rules.scaler.steps import rewrite_steps
 from ..rules.scaler.storage import Home, LocalHome, Need, ParameterHome, SelfHome
 
@@ -33,11 +34,15 @@ def plan_native(setup: Setup, availability: Availability, options: Options) -> P
         return retired
     context = Context(setup, availability, options)
     _check(context)
-    schedule, home = _training(context)
+    is_off = is_always_off(context)
+    schedule, home = (None, None) if is_off else _training(context)
+    for call in context.events.scale_losses if is_off else ():
+        rewrite_block(context, call, None)
     rewrite_master_params(context)
+    drop_dead_scaler(setup, context.plan)
     merge_twins(context, home.flagged if home else [])
     _saved_state(context, home)
-    if setup.initializes:
+    if setup.initializes and not is_off:
         plan_autocast(context, schedule, home)
     elif not home:
         context.plan.summary = "written in plain torch; nothing here needs autocast or a scaler"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from .. import guesses
 from ..python import values as v
-from ..python.bindings import reaching, sole_value, uses_of
+from ..python.bindings import fillings, reaching, sole_value, source_of, uses_of
 from ..python.flow import Flow
 from ..python.modules import scope_of
 from ..python.syntax import (
@@ -17,6 +17,7 @@ from ..python.syntax import (
     parent,
     receiver,
     same,
+    statement_of,
     unique,
 )
 from .initialize import Initialize
@@ -198,5 +199,8 @@ def _parameter_owners(expression: ast.expr) -> list[ast.expr]:
         for name in [] if owners else find(ast.Name, current):
             value = sole_value(name)
             found += [name] if value is name or current is expression else []
-            pending += [] if value is name or value in pending else [value]
+            # A list may be filled bit by bit, as in a loop over `named_parameters()`.
+            steps = (b for b in reaching(name) if not isinstance(statement_of(b), ast.Assign))
+            sources = [value, *map(source_of, steps), *fillings(name)]
+            pending += [x for x in unique(sources) if x and x is not name and x not in pending]
     return found

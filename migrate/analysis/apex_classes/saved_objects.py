@@ -7,7 +7,7 @@ from ..apex.references import Reference
 from ..python import values as v
 from ..python.flow import Flow
 from ..python.modules import module_of, scope_of
-from ..python.syntax import argument, call_of, parent
+from ..python.syntax import argument, call_of, last_name, parent
 
 _KEEP_NO_STATE = ("torch.optim.", "torch.amp.", "torch.save", "apex.", "builtins.")
 _LOADERS = ("load_state_dict", "Checkpointer", "DetectionCheckpointer")
@@ -16,7 +16,9 @@ _PICKLERS = {"save": ("torch", r"(torch|th)\.{}\("), "dump": ("pickle", r"pickle
 
 def may_be_resumed(flow: Flow, optimizer: ast.Call) -> bool:
     """By code out of sight, or by a `load_state_dict` of what is not surely another object."""
-    for method in flow.project.mentions("load_state_dict"):
+    for method in flow.project.mentions("load_state_dict", [module_of(optimizer)]):
+        if (call := call_of(method)) and argument(call, None, "strict"):
+            continue  # only a module takes that
         values = flow.values(method.value) if isinstance(method, ast.Attribute) else ()
         is_known = any(isinstance(x, v.Instance | v.Returned | v.Super) for x in values)
         if not is_known or v.Returned(optimizer) in values:
@@ -45,7 +47,10 @@ def _is_handed_out(flow: Flow, optimizer: ast.expr) -> bool:
         return not isinstance(parent(above), ast.Call) or _is_handed_out(flow, above)
     if not isinstance(call, ast.Call):
         return False
-    if names := flow.externals(call.func):
+    names, kind = flow.externals(call.func), scope_of(call).owner_class
+    if kind and last_name(call.func) == "__init__" and not flow.calls.resolved(call):
+        names = list(flow.classes.outside_bases(kind))  # as of a scheduler of the project's
+    if names:
         return not all(name.startswith(_KEEP_NO_STATE) for name in names)
     is_container = isinstance(optimizer, ast.Dict | ast.List | ast.Tuple)
     return is_container or not flow.calls.carriers(optimizer)

@@ -212,9 +212,8 @@ class Guards:
         if isinstance(simple, ast.BoolOp):
             decisive = isinstance(simple.op, ast.Or)
             truths = [self.truth_when_on(operand) for operand in simple.values]
-            if decisive in truths:
-                return decisive
-            return None if None in truths else not decisive
+            if decisive in truths or None not in truths:
+                return decisive if decisive in truths else not decisive
         for truth, claim in ((True, simple), (False, negation(simple))):
             if any(self._equivalent(claim, term) for term in self._assumed):
                 return truth

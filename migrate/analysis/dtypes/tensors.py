@@ -30,6 +30,9 @@ from .torch_ops import FLOATING, KEEPS_THE_TENSOR, RANKING, REFUSES_INTEGERS, SH
 _ONLY_OF_TENSORS = (KEEPS_THE_TENSOR | FLOATING | RANKING | {"argmax", "size", "item"}) - {
     *("cat", "stack", "einsum", "cuda", "sort", "multi_dot")
 }
+_OF_FLOATS = REFUSES_INTEGERS | {"sigmoid"}
+"""A sigmoid is only ever taken of scores, and would cast integers itself."""
+_Arms = list[tuple[ast.If | ast.IfExp, bool]]
 
 
 class Tensors:
@@ -78,8 +81,9 @@ class Tensors:
 
     def _by_use(self, node: ast.AST, floating: bool) -> bool:
         if isinstance(node, ast.arg) or (isinstance(node, ast.Name) and not _is_read(node)):
-            uses = (use for use in uses_of(node) if _surely_follows(use, node))
-            return any(self._is_used_so(use, floating) for use in uses)
+            uses = (use for use in uses_of(node) if _sees_it(use, node))
+            needy = (use for use in uses if self._is_used_so(use, floating))
+            return _on_all_paths([_own_branches(use, node) for use in needy])
         above = parent(node)
         if isinstance(above, ast.Assign):
             target = above.targets[0]
@@ -88,7 +92,7 @@ class Tensors:
             is_view = isinstance(node, ast.Call) and last_name(node.func) in ("view", "reshape")
             return (is_view or has_axes(above)) and self._is_used_so(above, floating)
         if isinstance(above, ast.Attribute):
-            if above.attr in (REFUSES_INTEGERS if floating else _ONLY_OF_TENSORS):
+            if above.attr in (_OF_FLOATS if floating else _ONLY_OF_TENSORS):
                 return call_of(above) is not None
             passes_on = above.attr in SHAPING & KEEPS_THE_TENSOR or above.attr == "cpu"
             return passes_on and self._is_used_so(call_of(above) or above, floating)
@@ -105,13 +109,15 @@ class Tensors:
             return False
         if self.passes.callees.is_torch_loss(call) or call in self.passes.scale_losses:
             return True
+        if receiver(call, "scale") and last_name(parent(call) or call) == "backward":
+            return True
         if self.passes.callees.op_of_layer(call) in REFUSES_INTEGERS:
             return True
         is_function = receiver(call) is None or bool(self.flow.externals(call.func))
         return (
             is_function
             and self.passes.callees.is_torch_op(call)
-            and last_name(call.func) in (REFUSES_INTEGERS if floating else _ONLY_OF_TENSORS)
+            and last_name(call.func) in (_OF_FLOATS if floating else _ONLY_OF_TENSORS)
         )
 
 
@@ -164,8 +170,20 @@ def _is_read(name: ast.Name) -> bool:
     return isinstance(name.ctx, ast.Load)
 
 
-def _surely_follows(use: ast.Name, binding: ast.AST) -> bool:
-    """A use under another condition, or after another assignment, may never see this value."""
+def _own_branches(use: ast.Name, binding: ast.AST) -> _Arms:
+    return [arm for arm in reversed(branches(use)) if arm not in branches(binding)]
+
+
+def _on_all_paths(uses: list[_Arms]) -> bool:
+    """One of them is under no condition, or there are some in both arms of an `if`."""
+    return [] in uses or any(
+        all(_on_all_paths([a[1:] for a in uses if a[0] == (branch, t)]) for t in (True, False))
+        for branch in {arms[0][0] for arms in uses}
+    )
+
+
+def _sees_it(use: ast.Name, binding: ast.AST) -> bool:
+    """A use after an exit, or after another assignment, may never see this value."""
     tests = [each for each in local_ancestors(use) if isinstance(each, ast.BoolOp)]
     is_tested = any(each.id == use.id and each is not use for each in find(ast.Name, *tests))
     return (
@@ -173,11 +191,23 @@ def _surely_follows(use: ast.Name, binding: ast.AST) -> bool:
         and set(early_exits(use)) <= set(early_exits(binding))
         and scope_of(use) is scope_of(binding)
         and not any(_may_replace(each, binding, use) for each in reaching(use))
-        and set(branches(use)) <= set(branches(binding))
     )
 
 
 def _may_replace(other: ast.AST, binding: ast.AST, use: ast.Name) -> bool:
     """Not if the two are the arms of one `if`, and the use comes before they run again."""
     is_next = start(binding) < start(use) and loops_around(binding) == loops_around(use)
-    return other is not binding and not (is_next and exclusive(other, binding))
+    return other is not binding and not (
+        (is_next and exclusive(other, binding)) or _averages_itself(other)
+    )
+
+
+def _averages_itself(target: ast.AST) -> bool:
+    """`loss = loss.mean()` and `loss /= n` give a tensor with a gradient only if they get one."""
+    above, value = parent(target), source_of(target)
+    if isinstance(above, ast.AugAssign):
+        return isinstance(above.op, ast.Div)
+    is_divided = isinstance(value, ast.BinOp) and isinstance(value.op, ast.Div)
+    operand = getattr(value, "left", None) if is_divided else value and receiver(value, "mean")
+    is_same = operand is not None and dotted(operand) == dotted(target)
+    return is_same and isinstance(above, ast.Assign)

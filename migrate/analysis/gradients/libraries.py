@@ -79,6 +79,9 @@ CONTAINER_METHODS = frozenset(name for kind in (dict, list, set) for name in dir
 STORING_METHODS = _names("append extend insert setdefault get pop")
 """Short of a library's own classes, these only keep what they are given, or hand it back."""
 
+EVALUATORS = _names("ignite.engine.create_supervised_evaluator")
+"""These build an event loop that only runs the model, without gradients."""
+
 STATE_METHODS = _names("state_dict load_state_dict")
 """These save and restore, and do not train, whatever their object holds."""
 
@@ -127,7 +130,8 @@ def never_reads(name: str) -> bool:
     """It leaves gradients alone, whatever it is given. torch's clipping is told apart earlier."""
     if name.endswith(".step"):
         return makes_bystander(name)
-    if package_of(name) in _TOOLBOXES and not _TRAINING_PART.search(name):
+    is_toolbox = package_of(name) in _TOOLBOXES and not _TRAINING_PART.search(name)
+    if is_toolbox or name.startswith("ignite.utils."):
         return True
     return (package_of(name) in _NEVER_READ and name not in _RUN_TEXT) or makes_bystander(name)
 
@@ -178,7 +182,7 @@ def makes_bystander(name: str) -> bool:
 
 def only_fires_handlers(name: str) -> bool:
     """An event loop: it runs what was registered with it, and nothing else."""
-    return name.startswith("ignite.") and not re.search(r"(?i)grad|supervised|\?", name)
+    return name.startswith("ignite.") and not re.search(r"(?i)grad|supervised_train|\?", name)
 
 
 def makes_optimizer(name: str) -> bool:

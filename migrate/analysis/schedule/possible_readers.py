@@ -87,11 +87,11 @@ def check_handlers(order: Order, outcome: Outcome) -> list[Escape]:
 
 def _only_fires_handlers(order: Order, node: ast.AST) -> bool:
     """`evaluator.run(loader)`: all handlers are checked anyway."""
+    flow = order.events.flow
     if isinstance(node, ast.Call):
         if order.events.reach.held_by(*arguments(node), plainly=True):
-            return False
+            return set() < set(flow.externals(node.func)) <= libraries.EVALUATORS
         node = node.func
-    flow = order.events.flow
     makers = [maker for x in open_values(flow, node) for maker in makers_of(flow, x)]
     return bool(makers) and all(map(libraries.only_fires_handlers, makers))
 

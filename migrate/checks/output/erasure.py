@@ -56,7 +56,8 @@ def lost_code(
         "ampmigrate" in ast.unparse(new) or not apex.uses_apex(old)
     )
     stored_steps, retired = _stored_steps(old), _retired_words(old, gone)
-    switches = set() if {"autocast", "ampmigrate"} & new_words else _always_false(old)
+    is_in_use = {"autocast", "ampmigrate"} & new_words
+    switches = _always_false(old) & (_around_scalers(old) if is_in_use else old_words)
     for name, owner in () if replaces_kernels else scopes_of(old):
         # A definition that went is missed in the scope around it, unless it was dead.
         twin = scopes.get(name)
@@ -78,6 +79,13 @@ def _always_false(module: ast.Module) -> set[str]:
     targets = {target for each in off for target in each.targets}
     stores = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
     return {n.id for n in stores} - {n.id for n in stores if n not in targets}
+
+
+def _around_scalers(module: ast.Module) -> set[str]:
+    """The words of the tests that choose the project's own `scaler.scale(loss).backward()`."""
+    choices = (node for node in walk(module) if isinstance(node, ast.If))
+    tests = (each.test for each in choices if {"scale", "backward"} <= set(words_in(*each.body)))
+    return set(words_in(*tests))
 
 
 def _is_false(value: ast.expr) -> bool:

@@ -148,7 +148,7 @@ def _needing_fp32(widener: Widener, uses: HalfUses, value: ast.expr) -> list[ast
 def _fewest_casts(
     widener: Widener, uses: HalfUses, value: ast.expr, needy: list[ast.expr], was_fp32: bool
 ) -> list[ast.expr]:
-    """The one or two tensors that are used, or else one cast around the call."""
+    """The few tensors that are used, or else one cast around the call."""
     context = widener.context
     if needy == [value] and not (context.tensors.is_tensor(value) or widener.casts_before_cpu):
         items = uses.items_needing_fp32(value, was_fp32) or []
@@ -156,7 +156,8 @@ def _fewest_casts(
             return list(filter(widener.precision.may_be_half, items)) or needy
     is_one_call = isinstance(value, ast.Call) and last_name(value.func) not in ("map", "zip")
     floating = list(filter(context.tensors.is_floating, needy))
-    return [value] if is_one_call and (len(needy) > 2 or len(needy) - len(floating) > 1) else needy
+    is_few = len(needy) <= (4 if floating == needy else 2) and len(needy) - len(floating) <= 1
+    return needy if is_few or not is_one_call else [value]
 
 
 def _carriers(value: ast.expr) -> list[ast.expr]:

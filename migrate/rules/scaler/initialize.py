@@ -4,6 +4,8 @@ import ast
 
 from ... import codes
 from ...analysis.apex.initialize import Initialize
+from ...analysis.apex.names import MASTER_PARAMS, SCALE_LOSS
+from ...analysis.dtypes.float64 import float64_sources
 from ...analysis.python.bindings import uses_of
 from ...analysis.python.syntax import (
     constant,
@@ -49,6 +51,17 @@ def check_initialize(context: Context, initialize: Initialize) -> None:
             )
             raise Obstacle(codes.PRIVATE_API, call, message)
     _report(context, initialize)
+
+
+def is_always_off(context: Context) -> bool:
+    """A hard-coded O0, where Apex did nothing: no scale, and no float64 input that it narrowed."""
+    setup = context.setup
+    return (
+        bool(setup.initializes)
+        and all(i.never_casts and "loss_scale" not in i.options for i in setup.initializes)
+        and all(use.name in (SCALE_LOSS, MASTER_PARAMS) for use in setup.uses)
+        and not float64_sources(context.program)
+    )
 
 
 def _report(context: Context, initialize: Initialize) -> None:

@@ -15,6 +15,7 @@ from ...analysis.python.syntax import (
     branches,
     common_run,
     constant,
+    dominates,
     dotted,
     early_exits,
     enclosing_statements,
@@ -164,13 +165,18 @@ class OptimizerHome(Home):
         certain = any(real_scope(call) is real_scope(node) for call in scale_losses) and not any(
             any(branch.orelse for branch, _ in branches(call)[:1]) for call in scale_losses
         )
-        if certain and not self.context.can_train_without_apex:
+        if (certain or self._follows_creation(node)) and not self.context.can_train_without_apex:
             return f"{optimizer}.{self.attribute}"
         quoted, (owner, _, name) = self.context.spell.quoted, optimizer.rpartition(".")
         if _may_be_unset(self.context, node, optimizer):
             optimizer = quoted(node, f'getattr({owner}, "{name}", None)')
         key = quoted(node, f'"{self.attribute}"')
         return f"getattr({optimizer}, {key}, {disabled_scaler(self.context, node)})"
+
+    def _follows_creation(self, node: ast.AST) -> bool:
+        """An inner function that is defined below the only `initialize`."""
+        first, *others = self.initializes
+        return not others and dominates(first.statement, node)
 
     def _can_hand_down(self, scope: Scope) -> bool:
         calls = self.context.flow.calls

@@ -5,12 +5,12 @@ import ast
 from ... import codes
 from ...analysis.apex.names import SCALE_LOSS
 from ...analysis.apex.setups import Setup, scaled_optimizers
-from ...analysis.conditions.guards import conjuncts
+from ...analysis.conditions.guards import conjuncts, scales_by_itself
 from ...analysis.gradients.libraries import makes_optimizer
 from ...analysis.gradients.origins import built_by, open_values
 from ...analysis.python import values as v
 from ...analysis.python.bindings import assigned_value
-from ...analysis.python.modules import module_of, scope_of, text_of
+from ...analysis.python.modules import Module, module_of, scope_of, text_of
 from ...analysis.python.syntax import branches, constant, dotted, find, receiver, statement_of
 from ..plan import Obstacle, Plan
 
@@ -59,10 +59,7 @@ def drop_switched_off(setup: Setup, obstacle: Obstacle) -> Plan | None:
     if not setup.initializes or len(setup.modules) > 1 or not set.intersection(*switches):
         return None
     switch, plan = min(set.intersection(*switches)), Plan()
-    for branch in (n for n in ast.walk(setup.modules[0].tree) if isinstance(n, ast.If)):
-        for truth in (True, False):
-            if switch in _switches(setup, branch, truth):
-                plan.edits.answer(branch, not truth)
+    _drop_arms(setup, plan, setup.modules[0], switch)
     plan.summary = f"removed Apex's code, which never ran: `{switch}` is always False"
     message = (
         f"turning `{switch}` on no longer gives mixed precision, since its branches are gone; to"
@@ -70,6 +67,24 @@ def drop_switched_off(setup: Setup, obstacle: Obstacle) -> Plan | None:
     )
     plan.note(codes.SWITCHED_OFF, obstacle.node, message)
     return plan
+
+
+def drop_dead_scaler(setup: Setup, plan: Plan) -> None:
+    """The project's own GradScaler code, which a hard-coded `False` keeps from running."""
+    for call in setup.calls(SCALE_LOSS):
+        for branch, truth in branches(call):
+            if not truth and any(map(scales_by_itself, find(ast.Call, branch))):
+                for switch in _switches(setup, branch, True):
+                    _drop_arms(setup, plan, module_of(call), switch)
+                    message = f"`{switch}` is always False, so the code behind it is gone"
+                    plan.note(codes.SWITCHED_OFF, branch, message)
+
+
+def _drop_arms(setup: Setup, plan: Plan, module: Module, switch: str) -> None:
+    for branch in (n for n in ast.walk(module.tree) if isinstance(n, ast.If)):
+        for truth in (True, False):
+            if switch in _switches(setup, branch, truth):
+                plan.edits.answer(branch, not truth)
 
 
 def _switches(setup: Setup, branch: ast.If | ast.IfExp, truth: bool) -> list[str]:

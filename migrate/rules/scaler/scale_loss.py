@@ -92,7 +92,7 @@ def rewrite_backwards(context: Context, schedule: Schedule, home: Home) -> None:
         assert isinstance(node, ast.Call)
         events = [event for event in schedule.backwards if event.node is node]
         if node in context.events.scale_losses:
-            _rewrite_block(context, node, _scaler(context, schedule, home, events))
+            rewrite_block(context, node, _scaler(context, schedule, home, events))
         else:
             _check_not_scaled_yet(context, node)
             _scale_bare(context, node, _scaler(context, schedule, home, events))
@@ -106,7 +106,8 @@ def _scaler(context: Context, schedule: Schedule, home: Home, events: list[Event
     return home.at(node, numbers[0], named[0] if named else None)
 
 
-def _rewrite_block(context: Context, call: ast.Call, scaler: str) -> None:
+def rewrite_block(context: Context, call: ast.Call, scaler: str | None) -> None:
+    """Without a scaler, the loss is used as it is."""
     block, item, loss = statement_of(call), parent(call), argument(call, 0, "loss")
     assert isinstance(block, ast.With) and isinstance(item, ast.withitem) and loss
     edits = context.edits
@@ -115,7 +116,8 @@ def _rewrite_block(context: Context, call: ast.Call, scaler: str) -> None:
         edits.replace(use, *_scaled(scaler, loss, statement_of(use)))
     elif item.optional_vars is not None and scaled_uses(call) != []:
         edits.before(block.body[0], (item.optional_vars, " = ", *_scaled(scaler, loss, block)))
-    for backward in _unscaled_backwards(context, call, block):
+    for backward in _unscaled_backwards(context, call, block) if scaler else ():
+        assert scaler
         _scale_bare(context, backward, scaler)
         message = (
             "this is not the scaled loss, so Apex divided its gradients by the loss scale, which"
@@ -168,12 +170,15 @@ def _loss_of(context: Context, backward: ast.Call) -> ast.expr | None:
     )
 
 
-def _scaled(scaler: str, loss: ast.expr, backward: ast.AST) -> tuple[Part, ...]:
+def _scaled(scaler: str | None, loss: ast.expr, backward: ast.AST) -> tuple[Part, ...]:
+    is_atom = isinstance(loss, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+    atom: tuple[Part, ...] = (loss,) if is_atom else ("(", loss, ")")
+    if scaler is None:
+        return atom
     # A loss that is no scalar keeps its dtype when scaled, and would overflow in half precision.
     calls = [call for call in find(ast.Call, backward) if receiver(call, "backward")]
     if any(argument(call, 0, "gradient") for call in calls):
-        atom = isinstance(loss, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
-        return (f"{scaler}.scale(", *((loss,) if atom else ("(", loss, ")")), ".float())")
+        return (f"{scaler}.scale(", *atom, ".float())")
     return (f"{scaler}.scale(", loss, ")")
 
 
