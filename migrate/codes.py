@@ -383,7 +383,8 @@ BRANCH_WITHOUT_APEX = _code(
     """This code ran only where Apex was not installed, and did more than print a warning. The
     rewritten program behaves as if Apex were installed. Beside `if HAS_APEX and fp16:`, a branch
     `if not HAS_APEX:` has become `if not fp16:`. Otherwise it no longer runs. If you ran without
-    Apex, check that the code that remains does the same work.""",
+    Apex, check that the code that remains does the same work. A class that stood in for one of
+    Apex's may have had another epsilon, weight decay or names for its parameters.""",
 )
 FLAG_DECIDES_MORE = _code(
     "AMP255",
@@ -392,7 +393,8 @@ FLAG_DECIDES_MORE = _code(
     installed. The rewritten program needs no Apex, so the flag now reads as if it were installed.
     It also decides this line, which is not about precision, such as `teacher.eval()` or a batch
     size. If you ran with Apex, nothing changes. If you ran without it, this line now acts
-    differently: give it a condition of its own.""",
+    differently: give it a condition of its own. The same goes for code outside the project that
+    reads a public flag, or calls a function that returns it.""",
 )
 SWITCHED_OFF = _code(
     "AMP256",
@@ -488,7 +490,8 @@ IMPORT_IS_A_TEST = _code(
     "import-is-a-test",
     """Nothing uses this import, but whether it succeeds decides which code runs, and that code may
     need Apex in a way that does not show. It was kept: without Apex the fallback runs, as it did.
-    Remove the test if you no longer want the branch for Apex.""",
+    Remove the test if you no longer want the branch for Apex. A public function such as
+    `is_apex_available()` keeps its import too, so that outside callers get a true answer.""",
 )
 INITIALIZER_MATCHES = _code(
     "AMP316",
@@ -525,7 +528,8 @@ OLD_TORCH_REQUIRED = _code(
     "old-torch-required",
     """The rewritten code needs torch 2.4 or later, even with mixed precision off, and this line
     asks for an older torch, or for a torchvision or torchaudio that brings one. `--upgrade` raises
-    it, except in a conda environment, whose Python and CUDA must change with it.""",
+    it in a list of dependencies. In a conda environment, a Dockerfile or a script, Python and CUDA
+    must change with it, so that is left to you.""",
 )
 
 # 4xx: kernels that need fp32.
@@ -545,7 +549,9 @@ KERNEL_UNCHECKED = _code(
     """Under autocast this compiled kernel may get half tensors, or a mix of dtypes, and no cast was
     added; the message says why. If it raises "not implemented for 'Half'" or "expected scalar type
     Float", call `.float()` on its floating inputs before `.apply` or the kernel, and make the
-    buffers that it writes to in fp32. A ctypes kernel cannot raise, and reads the wrong memory.""",
+    buffers that it writes to in fp32. A ctypes kernel cannot raise, and reads the wrong memory.
+    A library's layer gets this note if ampmigrate does not know the library. One that is written in
+    plain torch needs nothing; run any other on `.float()` inputs, with autocast disabled.""",
 )
 OFFSETS_IN_FP32 = _code(
     "AMP403",

@@ -24,7 +24,12 @@ from ..results import Change, Finding, Outcome, Result
 from ..rules.apex_api.imports import Imports
 from ..rules.installation.install_lines import find_leftovers, instructions_in_readmes
 from ..rules.installation.remaining_imports import report_remaining
-from ..rules.installation.requirements import lines_requiring, lists_dependencies, without_lines
+from ..rules.installation.requirements import (
+    lines_requiring,
+    lists_dependencies,
+    may_install,
+    without_lines,
+)
 from ..rules.installation.setup_scripts import stop_building
 from ..rules.installation.torch_pins import can_raise_pins, old_pins, with_pins_raised
 from ..rules.plan import Plan, finding
@@ -117,25 +122,26 @@ class _Installation:
 
     def drop(self, package: str, title: str, users: Container[Path]) -> None:
         """From each list of dependencies that serves none of the `users`."""
-        for source, text in self._lists():
+        for source, text in self._installers():
             path = source.path
-            lines = lines_requiring(package, path, source.text)
+            is_list = lists_dependencies(path, text)
+            lines = lines_requiring(package, path, source.text) if is_list else []
             if lines and not (users and any(each in users for each in self._served_by(path))):
                 text = without_lines(text, lines_requiring(package, path, text))
                 self.changes[path] = Change(source, text)
                 self._report_dropped(path, lines, title)
 
     def raise_torch_pins(self, edits: bool) -> None:
-        """In each list of dependencies that serves a migrated setup."""
+        """In each file that installs torch for a migrated setup."""
         migrated = {
             p for each in self.result.setups if each.outcome != "manual" for p in each.files
         }
-        for source, text in self._lists() if migrated else ():
+        for source, text in self._installers() if migrated else ():
             path, pins = source.path, list(old_pins(source.path, source.text))
             if not pins or migrated.isdisjoint(self._served_by(path)):
                 continue
             written = " and ".join(f"`{pin.written}`" for pin in pins)
-            wanted = " and ".join(f"`{pin.wanted}`" for pin in pins)
+            wanted = " and ".join(unique(f"`{pin.wanted}`" for pin in pins))
             outcome: Outcome = "note"
             message = f"the rewritten code does not run with {written}; require {wanted}"
             if edits and can_raise_pins(path):
@@ -144,9 +150,9 @@ class _Installation:
             code = codes.OLD_TORCH_REQUIRED.id
             self.findings.append(Finding(path, pins[0].line, 1, code, outcome, message))
 
-    def _lists(self) -> Iterator[tuple[SourceFile, str]]:
-        """Each list of dependencies, with its text as changed so far."""
-        paths = filter(lists_dependencies, (*self.tree.other_files, *self.tree.files))
+    def _installers(self) -> Iterator[tuple[SourceFile, str]]:
+        """Each list of dependencies, Dockerfile or script, with its text as changed so far."""
+        paths = filter(may_install, (*self.tree.other_files, *self.tree.files))
         for path in filter(self.tree.is_target, paths):
             with suppress(UnreadableSource):
                 source = self.tree.read(path)

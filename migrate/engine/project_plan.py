@@ -29,6 +29,7 @@ from ..rules.kernels.double_backward import run_batchnorm_in_fp32
 from ..rules.kernels.kernel_inputs import give_kernels_fp32
 from ..rules.kernels.network_edits import Hazards
 from ..rules.kernels.offsets import predict_offsets_in_fp32
+from ..rules.kernels.outside_layers import note_outside_layers
 from ..rules.kernels.stand_ins import StandIns, note_outside_dcn
 from ..rules.outcome import Fate
 from ..rules.plan import Obstacle, Plan
@@ -71,6 +72,7 @@ def plan_project(
     # A native rewrite takes every probe for true.
     if going.compat and not remaining and all(fate.outcome == "shim" for fate in fates):
         scaffolding.keep_the_shim_optional(modules, going.compat)
+    scaffolding.keep_public_tests(going)
     imports.rewrite(modules, references, going)
     scaffolding.remove(references, remaining)
     correct_messages(scaffolding, references, going)
@@ -148,6 +150,8 @@ def _kernels(
         replaced = {use.kernel for use in stand_ins.moved}
         calls = [k for k in kernels.direct_calls() if not (k.known and k.use.kernel in replaced)]
         cast_direct_calls(hazards, [kernel for kernel in calls if hazards.may_run(kernel.call)])
+        judged = calls + [kernel for function in functions for kernel in function.calls]
+        note_outside_layers(hazards, {k.use.extension for k in judged} | extensions.cython_modules)
     offsets = Offsets(kernels, functions, with_torchvision=is_migrated, may_run=hazards.may_run)
     predict_offsets_in_fp32(hazards, offsets)
     for fate in hazards.migrated:

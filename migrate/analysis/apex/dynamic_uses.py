@@ -15,6 +15,7 @@ from ..python.syntax import (
     last_name,
     local_ancestors,
     parent,
+    receiver,
     statement_of,
     unique,
 )
@@ -119,14 +120,28 @@ def _is_imported(flow: Flow, text: ast.AST) -> bool:
     loaders = (
         m for home in homes for n in ("import_module", "__import__") for m in home.mentions(n)
     )
+    has_own = any(path.name == "apex.py" for path in flow.project.tree.files)
     return any(
         getattr(value, "node", None) is text
         for call in map(call_of, loaders)
         if call and call.args
-        for part in walk(call.args[0])
+        for part in walk(_beginning(call.args[0]) if has_own else call.args[0])
         if isinstance(part, ast.Name | ast.Attribute)
         for value in flow.values(part)
     )
+
+
+def _beginning(text: ast.expr) -> ast.expr:
+    """The first of the pieces that a name is put together from."""
+    if isinstance(text, ast.BinOp) and isinstance(text.op, ast.Add):
+        return _beginning(text.left)
+    pieces = text.args[0] if isinstance(text, ast.Call) and receiver(text, "join") else text
+    if isinstance(pieces, ast.List | ast.Tuple) and pieces.elts:
+        return pieces.elts[0]
+    template = receiver(text, "format") or getattr(text, "left", None)
+    if template and re.match(r"[\w.]", str(getattr(template, "value", ""))):
+        return template
+    return text.values[0] if isinstance(text, ast.JoinedStr) and text.values else text
 
 
 def _is_lookup(call: ast.Call) -> bool:

@@ -5,7 +5,7 @@ import ast
 from ...sources.nodes import walk
 from ..python import values as v
 from ..python.flow import Flow
-from ..python.modules import Module
+from ..python.modules import Module, body_scope, scope_of
 from ..python.syntax import (
     Jump,
     arguments,
@@ -17,6 +17,7 @@ from ..python.syntax import (
     find,
     is_pure,
     last_name,
+    parameters,
     parent,
     statement_of,
     targets_in,
@@ -127,6 +128,18 @@ def reads_of_outcome(flow: Flow, attempt: ast.Try) -> list[ast.expr]:
                 found.append(read)
                 names += [each for each in flow.calls.carriers(read) if each not in names]
     return found
+
+
+def public_getters(reads: list[ast.expr], source: ast.AST) -> list[ast.FunctionDef]:
+    """The functions that tell any caller the outcome of a `try` or a probe."""
+    returns = [*find(ast.Return, source), *map(statement_of, reads)]
+    functions = unique(scope_of(each).node for each in returns if isinstance(each, ast.Return))
+    return [
+        function
+        for function in functions
+        if isinstance(function, ast.FunctionDef) and not function.name.startswith("_")
+        if set(parameters(function)) <= {body_scope(function).self_parameter}
+    ]
 
 
 def beyond_precision(availability: Availability, read: ast.expr) -> ast.AST | None:

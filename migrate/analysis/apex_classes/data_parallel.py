@@ -5,36 +5,49 @@ own `forward`, so it needs exactly that: one call of the wrapper for each backwa
 """
 
 import ast
+import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
+from itertools import takewhile
 
 from ..apex.names import INITIALIZE, SCALE_LOSS
 from ..apex.references import Reference
 from ..apex.setups import Setup
+from ..extensions.builds import imported_name
 from ..forward.passes import Kind, Passes
 from ..forward.slices import slice_of
 from ..forward.weight_cache import runs_without_gradients
 from ..project.index import Project
 from ..python import values as v
 from ..python.bindings import as_read, fillings, reaching, source_of
-from ..python.flow import Flow, is_self
-from ..python.modules import module_of, scope_of
+from ..python.calls import CallSite
+from ..python.classes import self_stores
+from ..python.flow import Flow, filed_under, is_self
+from ..python.modules import Module, module_of, scope_of
 from ..python.syntax import (
+    ancestors,
     argument,
     arguments,
     call_of,
     constant,
+    default_of,
     dotted,
     exclusive,
+    find,
+    is_spread,
     last_name,
     parent,
     receiver,
     same,
+    statement_of,
     unparse,
     within,
 )
 
-_NO_GRADIENT = ("item", "detach", "size", "numel", "dim")
+_Path = ast.Name | ast.Attribute | ast.Subscript
+_NO_GRADIENT = ("item", "detach", "size", "numel", "dim", "len", "range", "long", "tolist")
+_TORCHS = re.compile(r"torch\..*\.DistributedDataParallel")
 _APEX_ONLY = ("disable_allreduce", "enable_allreduce", "allreduce_params", "needs_refresh")
 
 
@@ -47,6 +60,21 @@ def reentrant_checkpoints(project: Project) -> Iterator[ast.Call]:
             if call and constant(argument(call, None, "use_reentrant")) is not False:
                 yield call
                 break
+
+
+def has_strict_twin(flow: Flow, wrapping: ast.Call) -> bool:
+    """Whether the project also gives this model to torch's, and allows no unused parameters."""
+    model, twins = argument(wrapping, 0, "module"), []
+    for call in scope_of(wrapping).calls:
+        given = argument(call, 0, "module")
+        if model and given and same(given, model):
+            bindings = reaching(call.func) if isinstance(call.func, ast.Name) else []
+            names = flow.externals(call.func)  # These leave out what stands in for Apex.
+            names += [imported_name(each) for each in bindings if isinstance(each, ast.alias)]
+            twins += [call] * any(map(_TORCHS.fullmatch, names))
+    return bool(twins) and not any(
+        is_spread(call) or argument(call, None, "find_unused_parameters") for call in twins
+    )
 
 
 def why_not_torch_ddp(project: Project, use: Reference, setups: list[Setup]) -> str | None:
@@ -92,9 +120,10 @@ def why_not_torch_ddp(project: Project, use: Reference, setups: list[Setup]) -> 
     return None
 
 
-def _run_apart(project: Project, *nodes: ast.AST) -> bool:
+def _run_apart(project: Project, *homes: Module) -> bool:
     """Whether each belongs to scripts of its own, none of which imports them all."""
-    homes = set(map(module_of, nodes))
+    if not project.run_together(*homes):
+        return True
     starts = [[project.module(path) for path in project.scripts_reaching(h)] for h in homes]
     paths = {home.path for home in homes}
     return all(starts) and all(
@@ -117,31 +146,27 @@ def parameter_outside_forward(flow: Flow, wrapping: ast.Call, setups: list[Setup
         for loss in _losses(flow, method, identity)
     ]
     # With each node, whether the loss only calls what it stands for.
-    pending: list[tuple[ast.AST, bool]] = [
-        (loss, False) for loss in losses if loss and not _run_apart(flow.project, loss, wrapping)
-    ]
+    pending: list[tuple[ast.AST, bool]] = [(loss, False) for loss in losses if loss]
+    is_apart = cache(lambda module: _run_apart(flow.project, module, module_of(wrapping)))
     seen: set[tuple[ast.AST, bool]] = set()
     while pending:
         node, is_called = step = pending.pop()
-        if step in seen:
+        if step in seen or is_apart(module_of(node)):
             continue
         seen.add(step)
-        is_path = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
-        if not (is_path and flow.may_be(flow.values(node), identity)):
+        values = flow.values(node) if isinstance(node, _Path) else ()
+        # What is handed on whole, and may also be something else, is judged at its sources.
+        is_mixed = any(v.has_identity(x) and x not in identity for x in values)
+        if not flow.may_be(values, identity) or (is_mixed and not isinstance(parent(node), _Path)):
             for part in filter(None, _ingredients(flow, node, identity)):
                 is_same = isinstance(node, ast.Tuple) or not within(part, node)
                 pending.append((part, call_of(part) is node or (is_called and is_same)))
-        elif _may_give_a_parameter(flow, node) and not (is_called and _is_returned(node)):
-            where = flow.project.describe(node)  # The reason is given for every file's wrapper.
+        elif _may_give_a_parameter(flow, node, is_called):
+            where = flow.project.describe(node)
             return (
                 f"the loss may use a parameter outside `forward` at {where}, where torch's raises"
             )
     return None
-
-
-def _is_returned(node: ast.AST) -> bool:
-    above = parent(node)
-    return isinstance(parent(above) if isinstance(above, ast.Tuple) else above, ast.Return)
 
 
 def _losses(flow: Flow, backward: ast.Attribute, model: set[v.Value]) -> list[ast.expr]:
@@ -154,29 +179,46 @@ def _losses(flow: Flow, backward: ast.Attribute, model: set[v.Value]) -> list[as
     return [owner]
 
 
-def _may_give_a_parameter(flow: Flow, model: ast.AST) -> bool:
+def _may_give_a_parameter(flow: Flow, model: ast.AST, is_called: bool) -> bool:
+    """And not a setting, such as `model.config.size`."""
     above = parent(model)
     if not isinstance(above, ast.Attribute):
-        return call_of(model) is None
+        is_returned = isinstance(statement_of(model), ast.Return)
+        return call_of(model) is None and not (is_called and is_returned)
+    *_, part = takewhile(lambda above: isinstance(above, _Path), ancestors(model))
     values = [x for x in flow.values(above) if not isinstance(x, v.Member | v.Unknown)]
-    is_setting = bool(values) and all(isinstance(x, v.Constant) for x in values)
-    return not (is_setting or above.attr in ("training", "forward", "device"))
+    kinds = (x.node for x in values if isinstance(x, v.Instance))
+    sources = flow.makers(values) + [b for kind in kinds for b in flow.classes.outside_bases(kind)]
+    is_used_as_layer = is_called or bool(call_of(part)) or last_name(part) in ("weight", "bias")
+    may_have_weights = (
+        not values
+        or any(name.startswith("torch") for name in sources)
+        or any(isinstance(x, v.Container | v.Callable | v.Untraced) for x in values)
+        or (any(map(v.has_identity, values)) and is_used_as_layer)
+    )
+    return may_have_weights and above.attr not in ("training", "forward", "device")
 
 
 def _ingredients(flow: Flow, node: ast.AST, model: set[v.Value]) -> list[ast.AST | None]:
     """What a value is computed from, short of the model's inputs and insides."""
     if isinstance(node, ast.Name):
         found: list[ast.AST | None] = [*fillings(node, scope_of(node))]
+        if isinstance(key := constant(getattr(parent(node), "slice", None)), str):
+            found = [
+                each for each in found if isinstance(each, ast.expr) and filed_under(each, key)
+            ]
         for binding in () if is_self(node) else reaching(node):
             if isinstance(binding, ast.arg):
-                found += [site.argument(binding) for site in flow.calls.callers(scope_of(binding))]
+                callers = filter(_can_run, flow.calls.callers(scope_of(binding)))
+                found += [site.argument(binding) for site in callers]
             elif isinstance(binding, ast.Name):
                 found += _sources(flow, binding)
                 found += [as_read(binding)] if isinstance(parent(binding), ast.AugAssign) else []
         return found
     if isinstance(node, ast.Attribute) and is_self(node.value):
-        stores = (m for m in module_of(node).attributes[node.attr] if dotted(m) == dotted(node))
-        return [source_of(store) for store in stores if isinstance(store.ctx, ast.Store)]
+        owners = (x.node for x in flow.values(node.value) if isinstance(x, v.Instance | v.Class))
+        kinds = (kind for owner in owners for kind in flow.classes.family(owner))
+        return [source_of(store) for kind in kinds for store in self_stores(kind, node.attr)]
     if isinstance(node, ast.Call):
         if last_name(node.func) == "scale_loss":
             return [argument(node, 0, "loss")]
@@ -190,12 +232,27 @@ def _ingredients(flow: Flow, node: ast.AST, model: set[v.Value]) -> list[ast.AST
         is_fetch = "parameter" in unparse(node) or not computes
         if not is_fetch and runs_without_gradients(node, scope_of(node).node):
             return []
-        return [node.func, *results] if results else [node.func, *arguments(node)]
+        if not results:
+            return [node.func, *arguments(node)]
+        # The results show what a method takes from its object, which may hold much else.
+        paths = (each for each in find(ast.expr, node.func) if dotted(each))
+        return [*results, *(each for each in paths if flow.may_be(flow.values(each), model))]
     return [
         child
         for child in ast.iter_child_nodes(node)
         if isinstance(child, ast.expr | ast.comprehension)
     ]
+
+
+def _can_run(site: CallSite) -> bool:
+    """A call that lacks an argument raises, and may have the others in the wrong places."""
+    function = site.callee.node
+    needed = (p for p in site.callee.parameters if p is not site.callee.self_parameter)
+    return (
+        not isinstance(function, ast.FunctionDef)
+        or bool(function.decorator_list or is_spread(site.call))
+        or all(site.argument(p) or default_of(function, p) for p in needed)
+    )
 
 
 def _sources(flow: Flow, target: ast.Name) -> list[ast.AST | None]:

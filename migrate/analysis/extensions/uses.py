@@ -153,6 +153,13 @@ class Extensions:
         return build.call if build and build.path in self._torch_builds else None
 
     @cached_property
+    def cython_modules(self) -> set[str]:
+        """Their last names. They take NumPy's arrays, unless their source mentions torch."""
+        tree = self.project.tree
+        paths = (path for path in tree.other_files if path.suffix == ".pyx")
+        return {path.stem for path in paths if b"torch" not in tree.searchable(path)}
+
+    @cached_property
     def _torch_builds(self) -> set[Path]:
         words = ("CUDAExtension", "CppExtension")
         return {path for word in words for path in self.project.files_with(word)}

@@ -261,6 +261,8 @@ class Kernels:
     def _kernel_of(self, call: ast.Call, use: Use) -> KernelCall | None:
         if use.takes_pointers:
             return self._c_call(call, use)
+        if use.extension.rpartition(".")[2] in self.extensions.cython_modules:
+            return None
         may_be_known = use.kernel in DISTINCTIVE or use.looks_compiled
         known = known_kernel(use.kernel, call, module_of(call).attributes) if may_be_known else None
         if use.is_python and not (use.looks_compiled or known):

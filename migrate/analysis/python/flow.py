@@ -424,7 +424,7 @@ class Flow:
         holder = parent(node)
         for target in holder.targets if isinstance(holder, ast.Assign) else ():
             if isinstance(target, ast.Name | ast.Attribute) and not isinstance(node, ast.Tuple):
-                found += [added for added in fillings(target) if _filed_under(added, key)]
+                found += [added for added in fillings(target) if filed_under(added, key)]
         for expression in found:
             yield from self.values(expression)
 
@@ -462,7 +462,7 @@ def _part(base: Value, key: Key) -> Value:
     return v.Member(base, key) if v.depth(base) < _MAX_MEMBER_DEPTH else v.Untraced(base)
 
 
-def _filed_under(value: ast.expr, key: Key) -> bool:
+def filed_under(value: ast.expr, key: Key) -> bool:
     statement = parent(value)
     target = statement.targets[0] if isinstance(statement, ast.Assign) else None
     return (

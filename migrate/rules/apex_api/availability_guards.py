@@ -9,6 +9,7 @@ from ...analysis.apex.flags import (
     imports_behind,
     is_asserted,
     probes,
+    public_getters,
     reads_of_outcome,
     tested_by,
 )
@@ -17,8 +18,8 @@ from ...analysis.apex.references import Reference
 from ...analysis.apex.without_apex import BranchesWithoutApex
 from ...analysis.conditions.torch_version import dead_branches
 from ...analysis.project.skipping import is_skipped
-from ...analysis.python.bindings import reaching
-from ...analysis.python.modules import Module, module_of, scope_of
+from ...analysis.python.bindings import reaching, reads_of_result
+from ...analysis.python.modules import Module, body_scope, module_of, scope_of
 from ...analysis.python.syntax import (
     call_of,
     constant,
@@ -34,7 +35,7 @@ from ...analysis.python.syntax import (
 )
 from ...options import Options
 from ..spelling import Spelling
-from .imports import Imports
+from .imports import Destinations, Imports
 
 _REMOVED = "it was removed, so check that the code for Apex does the same work"
 _NO_LONGER_TAKEN = (
@@ -54,6 +55,7 @@ class Scaffolding:
         self.remaining: list[ast.AST] = []
         self.tests: list[ast.expr] = []
         self.kept_probes: list[ast.Call] = []
+        self.public_tests: list[ast.Try] = []
 
     def keep_the_shim_optional(self, modules: list[Module], on_shim: list[Reference]) -> None:
         """Where a probe guards an import that moves to the shim, all probes will look for that."""
@@ -69,6 +71,42 @@ class Scaffolding:
         if guarded and len(calls) == len(found):
             self.imports.optional.update(guarded)
             self.kept_probes = calls
+
+    def keep_public_tests(self, going: Destinations) -> None:
+        """A public `is_apex_available()` stays true to its name, if our code no longer asks it."""
+        flow, still_used = (
+            self.imports.flow,
+            [*going.compat, *going.torch, *self.imports.still_read],
+        )
+        for guard in filter(has_fallback, self.availability.guards):
+            reads, aliases = reads_of_outcome(flow, guard), tried_aliases(guard)
+            getters = self._public_getters(reads, guard)
+            if (
+                getters
+                and self.imports.is_editable(module_of(guard))
+                and all(map(self._is_answered, reads))
+                and not any(flow.calls.escapes(body_scope(each)) for each in getters)
+                and not any(self.imports.users(alias, still_used) for alias in aliases)
+                and not find(ast.Call, guard)
+            ):
+                self.public_tests.append(guard)
+                self.imports.superseded.update(aliases)
+                message = f"kept for outside callers of `{getters[0].name}`; delete both if none"
+                self.imports.plan.note(codes.IMPORT_IS_A_TEST, aliases[0], message)
+
+    def _public_getters(self, reads: list[ast.expr], source: ast.AST) -> list[ast.FunctionDef]:
+        removed = [self._private_getter(read, reads) for read in reads]
+        return [each for each in public_getters(reads, source) if each not in removed]
+
+    def _is_answered(self, read: ast.expr) -> bool:
+        """Or only passed on, to other reads."""
+        above, is_known = parent(read), self.availability.truth(read) is not None
+        targets = above.targets if isinstance(above, ast.Assign) else []
+        is_passed_on = isinstance(above, ast.Return) or list(map(type, targets)) == [ast.Name]
+        is_asked = bool(tested_by(read)) or self.availability.is_probe(read)
+        return is_known and (
+            is_passed_on or (is_asked and self.imports.is_editable(module_of(read)))
+        )
 
     def _look_for_the_shim(self, probe: ast.Call) -> None:
         if probe.args:
@@ -95,7 +133,12 @@ class Scaffolding:
             if use.asks_for_kernels and _has_moved(use, self.imports.moved):
                 self.edits.replace(use.node, "True")
         questions += [read for guard in guards for read in self._flags(guard)]
-        questions += [] if remaining or self.kept_probes else probes(self.availability)
+        questions += [read for guard in self.public_tests for read in self._flag_reads(guard)]
+        asked = [] if remaining or self.kept_probes else probes(self.availability)
+        # Each call of this function is a probe itself, so its body can go on telling the truth.
+        asked = [probe for probe in asked if not _answers_probes(probe)]
+        questions += asked
+        self._note_public_answers(guards, asked)
         questions = [q for q in questions if self.imports.is_editable(module_of(q))]
         tests = (tested_by(q) or (q if self.availability.is_probe(q) else None) for q in questions)
         self.tests = [t for t in unique(tests) if t and self.availability.simplify(t) is not t]
@@ -109,6 +152,18 @@ class Scaffolding:
             self._look_for_the_shim(probe)
         self._note_branches_behind_the_shim([*kept])
         self._note_what_else_flags_decide(references, [*questions, *kept])
+
+    def _note_public_answers(self, guards: list[ast.Try], asked: list[ast.expr]) -> None:
+        getters = [f for g in guards for f in self._public_getters(self._telling_reads(g), g)]
+        for probe in asked:
+            reads = reads_of_result(getattr(statement_of(probe), "value", None) or probe)
+            getters += public_getters(reads, probe)
+        for getter in getters:
+            self._note_public_answer(getter, getter.name)
+
+    def _note_public_answer(self, node: ast.AST, name: str) -> None:
+        message = f"`{name}` now says that Apex is installed, also to code outside the project"
+        self.imports.plan.note(codes.FLAG_DECIDES_MORE, node, message)
 
     def _note_what_else_flags_decide(
         self, references: list[Reference], questions: list[ast.expr]
@@ -149,10 +204,12 @@ class Scaffolding:
             if self.branches.has_no_counterpart(branch, answer):
                 self._note(branch.orelse[0] if answer else branch, _NO_LONGER_TAKEN)
 
+    def _flag_reads(self, guard: ast.Try) -> list[ast.expr]:
+        return list(filter(self.availability.flag, reads_of_outcome(self.imports.flow, guard)))
+
     def _flags(self, guard: ast.Try) -> list[ast.expr]:
         """The reads of its availability flags. A flag that is only ever tested goes altogether."""
-        flow, flags = self.imports.flow, self.availability.flags
-        reads = [read for read in reads_of_outcome(flow, guard) if self.availability.flag(read)]
+        flow, flags, reads = self.imports.flow, self.availability.flags, self._flag_reads(guard)
         setters = [statement_of(value) for value in flags if flags[value][0] is guard]
         for setter in (s for s in setters if isinstance(s, ast.Assign) and len(s.targets) == 1):
             name, module = last_name(setter.targets[0]), module_of(setter)
@@ -170,6 +227,8 @@ class Scaffolding:
             if is_answered and not (is_quoted or is_shared):
                 for statement in (setter, *getters.values()):
                     self.edits.remove(statement)
+            elif (is_quoted or is_shared) and self.project.is_offered(module.path):
+                self._note_public_answer(guard, name)
         return reads
 
     def _private_getter(self, read: ast.expr, reads: list[ast.expr]) -> ast.FunctionDef | None:
@@ -218,6 +277,11 @@ class Scaffolding:
 
     def _is_dead(self, node: ast.AST) -> bool:
         return self.availability.is_only_without_apex(node) or bool(dead_branches(node))
+
+
+def _answers_probes(probe: ast.expr) -> bool:
+    is_returned = isinstance(statement_of(probe), ast.Return)
+    return is_returned and scope_of(probe).name == "is_apex_available"
 
 
 def _has_moved(reference: Reference, moved: set[ast.alias]) -> bool:

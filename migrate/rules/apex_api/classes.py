@@ -18,6 +18,7 @@ from ...analysis.apex_classes.class_tests import (
     tests_for_torchs,
 )
 from ...analysis.apex_classes.saved_objects import pickled_by
+from ...analysis.apex_classes.stand_ins import unlike_stand_ins
 from ...analysis.python import values as v
 from ...analysis.python.bindings import reaching
 from ...analysis.python.modules import Module, bound_name, module_of
@@ -26,6 +27,7 @@ from ...analysis.python.syntax import (
     find,
     last_name,
     local_ancestors,
+    root_name,
     statement_of,
     targets_in,
     unique,
@@ -61,6 +63,7 @@ class OtherApex:
         self.imports = imports
         self.project = imports.project
         self.plan = imports.plan
+        self.availability = availability
         self._is_dead = availability.is_only_without_apex
         self._reported: set[tuple[Module, str]] = set()
         self.going = going
@@ -73,39 +76,56 @@ class OtherApex:
         for use in (use for use in references if use.asks_for_kernels):
             self.plan.edits.replace(use.node, "True")
         references = [r for r in references if not r.asks_for_kernels]
-        # All uses of one class go the same way, or `isinstance` would stop matching.
         for kind in unique(_symbol(use).partition(".")[0] for use in references):
             uses = [use for use in references if _symbol(use).partition(".")[0] == kind]
-            symbol = max(map(_symbol, uses), key=len)
-            editable = all(self.imports.is_editable(module_of(use.node)) for use in uses)
             self._note_pickles(kind, uses)
-            try:
-                if kind in self.rules and symbol != kind:
-                    raise NotTheSame(f"the project uses `{symbol}`, which may differ in torch's")
-                if symbol not in self.rules:
-                    has = "nothing like it" if symbol in _UNLIKE_TORCH else "no drop-in replacement"
-                    raise NotTheSame(f"torch has {has}")
-                if self.options.strategy == "shim" or not editable:
-                    raise NotTheSame("")
-                if any(_symbol(use) != symbol for use in uses):
-                    raise NotTheSame("the class is used too, and torch only has a function")
-                replacements = [self.rules[symbol](use) for use in uses]
-                initializers = self._check_isinstance(symbol, uses)
-                if any(r.changes_the_call and self._is_shared(r.use) for r in replacements):
-                    raise NotTheSame("the same call also builds a class that is not Apex's")
-            except NotTheSame as reason:
-                for use in uses:
-                    self._fall_back(use, str(reason))
-            else:
-                self._note_initializers(symbol, uses, initializers)
-                for replacement in replacements:
-                    self._apply(replacement, by_import=len({r.path for r in replacements}) == 1)
-                self._report(replacements)
+            # Where the class is tested or shared, all uses go one way, or they would not match.
+            is_local = all(use.call and self._is_imported_for(use) for use in uses)
+            for home in unique(module_of(use.node) for use in uses) if is_local else [None]:
+                self._replace(kind, [use for use in uses if home in (None, module_of(use.node))])
+
+    def _is_imported_for(self, use: Reference) -> bool:
+        root = root_name(use.node)
+        return bool(root and any(b in apex_aliases(statement_of(b)) for b in reaching(root)))
+
+    def _replace(self, kind: str, uses: list[Reference]) -> None:
+        symbol = max(map(_symbol, uses), key=len)
+        editable = all(self.imports.is_editable(module_of(use.node)) for use in uses)
+        try:
+            if kind in self.rules and symbol != kind:
+                raise NotTheSame(f"the project uses `{symbol}`, which may differ in torch's")
+            if symbol not in self.rules:
+                has = "nothing like it" if symbol in _UNLIKE_TORCH else "no drop-in replacement"
+                raise NotTheSame(f"torch has {has}")
+            if self.options.strategy == "shim" or not editable:
+                raise NotTheSame("")
+            if any(_symbol(use) != symbol for use in uses):
+                raise NotTheSame("the class is used too, and torch only has a function")
+            replacements = [self.rules[symbol](use) for use in uses]
+            if any(r.changes_the_call and self._is_shared(r.use) for r in replacements):
+                raise NotTheSame("the same call also builds a class that is not Apex's")
+            self._check_isinstance(symbol, uses)
+        except NotTheSame as reason:
+            for use in uses:
+                self._fall_back(use, str(reason))
+        else:
+            for replacement in replacements:
+                self._apply(replacement, by_import=len({r.path for r in replacements}) == 1)
+            self._report(replacements)
+        self._note_stand_ins([use for use in uses if use not in self.going.apex])
+
+    def _note_stand_ins(self, uses: list[Reference]) -> None:
+        for node, difference in unlike_stand_ins(self.availability, uses):
+            message = (
+                f"this stood in for `{_symbol(uses[0])}` where Apex was missing. What replaces both"
+                f" acts as Apex's did; if you ran without Apex, {difference}"
+            )
+            self.plan.note(codes.BRANCH_WITHOUT_APEX, node, message)
 
     def _report(self, replacements: list[Replacement]) -> None:
         called = [each for each in replacements if each.use.call]
         for each in called or [r for r in replacements if not is_only_tested(r.use.node)]:
-            message = f"`{_symbol(each.use)}` is now `{each.path}`"
+            message = f"`{_symbol(each.use)}` is now `{each.path}`{each.remark}"
             if not called and _symbol(each.use)[0].isupper() and "." not in _symbol(each.use):
                 message += "; a call that passes an option which only Apex's took now raises"
             self._report_once(codes.REPLACED_BY_TORCH, "native", each.use, message)
@@ -119,25 +139,19 @@ class OtherApex:
             )
             self.plan.note(codes.PICKLED_APEX_CLASS, call, message)
 
-    def _check_isinstance(self, symbol: str, uses: list[Reference]) -> list[ast.Call]:
-        """Code that picks layers by class passed over Apex's. Returns the harmless tests."""
+    def _check_isinstance(self, symbol: str, uses: list[Reference]) -> None:
+        """Code that picks layers by class passed over Apex's."""
         layer, flow = _TORCH_LAYERS.get(symbol), self.imports.flow
+        homes, use = {module_of(use.node).path for use in uses}, uses[0]
         tests = list(tests_for_torchs(flow, layer, uses)) if layer else []
+        related = [test for test in tests if may_meet(flow, test, homes)]
         for test in tests:
-            if not (
-                layer == "LayerNorm"
-                and only_sets_defaults(flow, test)
-                and have_weights(flow, uses, test)
-            ):
+            is_harmless = layer == "LayerNorm" and only_sets_defaults(flow, test)
+            if not is_harmless or (test in related and not have_weights(flow, uses, test)):
                 raise NotTheSame(
                     f"the `isinstance` at {self.project.describe(test)} is false for Apex's class,"
                     " and would be true for torch's"
                 )
-        return tests
-
-    def _note_initializers(self, symbol: str, uses: list[Reference], tests: list[ast.Call]) -> None:
-        homes, use = {module_of(use.node).path for use in uses}, uses[0]
-        related = [test for test in tests if may_meet(self.imports.flow, test, homes)]
         places = ", ".join(self.project.describe(test, use.node) for test in related)
         message = (
             f"the `isinstance` at {places} was false for `{symbol}`, and is true for"

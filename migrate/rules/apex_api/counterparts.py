@@ -7,6 +7,7 @@ from ... import codes
 from ...analysis.apex.references import Reference
 from ...analysis.apex_classes.class_tests import is_only_tested
 from ...analysis.apex_classes.data_parallel import (
+    has_strict_twin,
     parameter_outside_forward,
     reentrant_checkpoints,
     why_not_torch_ddp,
@@ -81,6 +82,8 @@ class Replacement:
         self.through: str | None = None
         """The source of a function that the new object is passed through."""
         self.notes: list[tuple[Code, str]] = []
+        self.remark = ""
+        """For the report: why an argument was added."""
         self.wrapper: str | None = None
         """The name under which a DistributedDataParallel is told to leave buffers alone."""
         call = use.call
@@ -173,9 +176,14 @@ class Counterparts:
         # checkpointing, so there it is only given where Apex's was asked for.
         delay = made.given.get("delay_allreduce", ast.Constant(False))
         checkpoints = list(reentrant_checkpoints(self.project))
-        allows_unused = not checkpoints or constant(delay) is not False
+        is_needless = checkpoints or (use.call and has_strict_twin(self.flow, use.call))
+        allows_unused = not is_needless or constant(delay) is not False
+        made.remark = ", which leaves each rank its own buffers, as Apex's did"
         if allows_unused:
             made.added.append(("find_unused_parameters=True",))
+            made.remark += "; drop `find_unused_parameters` if torch warns that it finds none"
+        elif not checkpoints:
+            made.remark += "; like your own fallback, it needs a gradient for every parameter"
         if checkpoints and use.call:
             place = " or ".join(self.project.describe(each, use.node) for each in checkpoints)
             message = (

@@ -7,9 +7,8 @@ from pathlib import Path
 from ... import codes
 from ...results import Finding
 from ...sources import Notebook, Tree, UnreadableSource, is_notebook
-from .requirements import lists_dependencies
+from .requirements import lists_dependencies, may_install
 
-_SCRIPTS = re.compile(r"(.*dockerfile.*|Makefile|.*\.(sh|bash|bat|slurm|sbatch|def|ya?ml))$", re.I)
 _REQUIRES = re.compile(
     rb"""(^[\s-]*|[\["',]\s*["']?)(nvidia[-_])?apex(["']|\s*([@=<>~#\[]|$))""", re.I
 )
@@ -42,19 +41,16 @@ def instructions_in_readmes(tree: Tree) -> Iterator[Finding]:
 
 
 def find_leftovers(tree: Tree) -> list[Finding]:
-    paths = [*tree.other_files, *(path for path in tree.files if _may_install(path))]
+    paths = [
+        path for path in (*tree.other_files, *tree.files) if is_notebook(path) or may_install(path)
+    ]
     return [finding for path in paths if tree.is_target(path) for finding in _in_file(tree, path)]
 
 
-def _may_install(source: Path) -> bool:
-    return source.name == "setup.py" or is_notebook(source)
-
-
 def _in_file(tree: Tree, path: Path) -> Iterator[Finding]:
-    lists = lists_dependencies(path)
-    is_candidate = lists or _SCRIPTS.match(path.name) or is_notebook(path)
-    if not is_candidate or b"apex" not in tree.searchable(path).lower():
+    if b"apex" not in tree.searchable(path).lower():
         return
+    lists = lists_dependencies(path, tree.searchable(path).decode(errors="replace"))
     lines = (
         _commands(tree, path)
         if is_notebook(path)

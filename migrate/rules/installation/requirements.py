@@ -17,12 +17,23 @@ _REQUIREMENT = (
     r"([\w-]+::)?{0}(\[[\w, ]*\])?( *[@=<>~!;].*| +--.*| +\d[\w.*]*)?"
     r"|(-e +)?(git\+|https?:)\S*(/{0}(\.git)?/?([@#]\S*)?|/{0}/archive/\S*|#egg={0})( +--.*)?"
 )
+_CONDA = re.compile(r"^dependencies:", re.M)
+_SCRIPTS = re.compile(
+    r".*(docker|container)file.*|Makefile|.*\.(sh|bash|bat|slurm|sbatch|def|docker|ya?ml)", re.I
+)
 _TRAILING_COMMENT = re.compile(r"\s+#.*")
 
 
-def lists_dependencies(path: Path) -> bool:
-    return bool(_LISTS.fullmatch(path.name)) or (
-        path.parent.name == "requirements" and path.suffix == ".txt"
+def lists_dependencies(path: Path, text: str = "") -> bool:
+    """By its name or, for a conda environment, by its text."""
+    is_environment = path.suffix in (".yml", ".yaml") and _CONDA.search(text)
+    is_in_folder = path.parent.name == "requirements" and path.suffix == ".txt"
+    return bool(_LISTS.fullmatch(path.name) or is_environment or is_in_folder)
+
+
+def may_install(path: Path) -> bool:
+    return lists_dependencies(path) or (
+        path.suffix != ".py" and bool(_SCRIPTS.fullmatch(path.name))
     )
 
 

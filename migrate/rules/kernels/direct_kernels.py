@@ -1,12 +1,16 @@
 """A compiled kernel that a network calls with no autograd Function around it gets fp32."""
 
+import ast
+
 from ... import codes
 from ...analysis.kernels.cast_needs import casts_inputs, is_in_network, is_scripted, widened_tensor
 from ...analysis.kernels.cpp_sources import Dtypes
 from ...analysis.kernels.kernel_calls import KernelCall
 from ...analysis.python.bindings import sole_value
 from ...analysis.python.modules import module_of, scope_of
+from ...analysis.python.syntax import ancestors, unparse, within
 from ..casts.fp32_blocks import is_protected
+from ..outcome import Fate
 from .kernel_inputs import wrap_in_cast
 from .network_edits import Hazards
 
@@ -61,5 +65,22 @@ def _may_get_half(hazards: Hazards, kernel: KernelCall) -> bool:
     return (
         kernel.dtypes is not Dtypes.UNKNOWN
         and not kernel.may_write
-        and any(fate.setup.activity.casts_at(kernel.call) for fate in hazards.migrated)
+        and any(_may_be_under_autocast(fate, kernel.call) for fate in hazards.migrated)
     )
+
+
+def _may_be_under_autocast(fate: Fate, call: ast.Call) -> bool:
+    """Elsewhere the cast would do nothing. The shim has autocast on wherever Apex cast."""
+    graph, activity, places = fate.setup.flow.calls, fate.setup.activity, [call]
+    for place in places if activity.casts_at(call) else ():
+        scope, blocks = scope_of(place), (a for a in ancestors(place) if isinstance(a, ast.With))
+        if fate.outcome == "shim" or any(within(place, region) for region in fate.plan.regions):
+            return True
+        if any("autocast" in unparse(item) for block in blocks for item in block.items):
+            return True
+        if scope.outer:
+            is_decorated = bool(getattr(scope.node, "decorator_list", ()))
+            if is_decorated or not graph.callers(scope) or graph.escapes(scope):
+                return True
+            places += [site.call for site in activity.callers(scope) if site.call not in places]
+    return False

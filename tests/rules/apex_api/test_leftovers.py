@@ -222,7 +222,7 @@ def test_handler_goes_unless_a_library_may_need_it(call, goes):
 )
 def test_function_that_returns_the_flag_goes_if_it_is_private(files, goes):
     text = rewritten("assert has_it()", INITIALIZE, top=GETTER, files=files)
-    assert "_found" not in text if goes else run(text)["has_it"]()
+    assert "_found" not in text if goes else run(text)["has_it"]() == ("b.py" in files)
     trained(text)
 
 
@@ -452,7 +452,7 @@ def test_reason_for_the_shims_wrapper_names_its_file():
         "b.py": DDP.format(line="", penalty=""),
     }
     messages = [f.message for f in migrated(files).result.findings if f.code == "AMP303"]
-    assert len(messages) == 2 and all("at a.py:8" in each for each in messages)
+    assert len(messages) == 1 and "at a.py:8" in messages[0]
 
 
 LIBRARY = {

@@ -55,3 +55,23 @@ def test_the_list_of_another_program_is_left_alone():
     result = migrated(files, upgrade=True)
     assert result.texts["old/requirements.txt"] == "torch<2\n"
     assert "AMP322" not in dict(result.findings)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_old"),
+    [
+        ("Dockerfile", "FROM pytorch/pytorch:1.6.0-cuda10.1-cudnn7-devel\n", True),
+        ("Dockerfile", "FROM pytorch/pytorch:2.4.0-cuda12.1-cudnn9-devel\n", False),
+        ("docker/gpu.dockerfile", "ARG BASE=nvcr.io/nvidia/pytorch:19.04-py3\n", True),
+        ("docker/gpu.dockerfile", "FROM nvcr.io/nvidia/pytorch:24.10-py3\n", False),
+        ("Dockerfile", "RUN pip install numpy \\\n    torch==1.4.0\n", True),
+        ("Dockerfile", "# RUN pip install torch==1.4.0\nRUN pip install x-pytorch==1.0\n", False),
+        ("prepare.sh", "conda install -y pytorch=1.4 -c pytorch\n", True),
+        ("net.yaml", "name: net\ndependencies:\n  - pytorch=1.5.1\n", True),
+        ("net.yaml", "tested:\n  - pytorch=1.5.1\n", False),
+    ],
+)
+def test_images_scripts_and_environments_of_any_name_get_the_note(name, text, is_old):
+    result = migrated({"train.py": TRAIN, name: text}, upgrade=True)
+    assert result.texts[name] == text
+    assert (("AMP322", "note") in result.findings) == is_old

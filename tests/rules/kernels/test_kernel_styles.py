@@ -2,6 +2,7 @@
 
 import ast
 import subprocess
+import sys
 
 import pytest
 
@@ -164,6 +165,54 @@ def test_call_that_is_not_cast(head, forward, codes, tmp_path):
     model = network(head, f"{forward}; return x")
     assert migrate(tmp_path, model) == codes
     assert (tmp_path / "model.py").read_text() == model
+
+
+LIBRARY = """
+import torch
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        if x.dtype != torch.float32:
+            raise RuntimeError("not implemented for 'Half'")
+        return x
+"""
+
+
+@pytest.mark.parametrize(
+    ("layers", "forward"),
+    [
+        ("self.sparse = voxels.Layer()", "self.sparse(x)"),
+        ("self.sparse = nn.Sequential(voxels.Layer())", "self.sparse(x)"),
+        ("parts = [voxels.Layer()]; self.sparse = nn.Sequential(*parts)", "self.sparse(x)"),
+        ("self.sparse = nn.ModuleList([voxels.Layer() for _ in 'ab'])", "self.sparse[0](x)"),
+    ],
+)
+def test_layer_of_an_unknown_library_is_noted(layers, forward, tmp_path):
+    model = network("import voxels\n", f"return {forward}", layers)
+    assert migrate(tmp_path, model) == {"AMP402"}
+    write_files(tmp_path, {"voxels.py": LIBRARY})
+    done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True)
+    assert b"not implemented for 'Half'" in done.stderr
+
+
+def test_library_that_no_forward_pass_uses_is_not_noted(tmp_path):
+    model = network("import plots, einops\n", "return einops.reduce(x)", "plots.Board().open()")
+    assert not migrate(tmp_path, model)
+
+
+def test_cython_takes_no_tensors(tmp_path):
+    write_files(tmp_path, {"cython_nms.pyx": "cimport numpy\ndef nms(dets, limit): pass\n"})
+    model = network("import cython_nms\n", "keep = cython_nms.nms(BOXES, 0.5); return x")
+    assert not migrate(tmp_path, model)
+
+
+def test_kernel_that_autocast_never_covers_is_left_alone(tmp_path):
+    sealing = "import fastops\ndef seal(x):\n    return fastops.twice(x)\n"
+    train = TRAIN + "from sealing import seal\nprint(seal(x).shape)\nprint(losses)\n"
+    files = {"train.py": train, "model.py": network("", "return x"), "sealing.py": sealing}
+    write_files(tmp_path, files | SOURCES)
+    assert rewrite("--device=cpu", tmp_path)["changed"] == [str(tmp_path / "train.py")]
+    assert_trains(tmp_path)
 
 
 PENALTY = """
