@@ -64,14 +64,15 @@ def _is_unregistered(passes: Passes, network: ast.expr) -> bool:
     flow, kind = passes.flow, scope_of(network).owner_class
     sources = map(source_of, reaching(network)) if isinstance(network, ast.Name) else [network]
     holders = (x for x in find(ast.Attribute, *filter(None, sources)) if is_self(x.value))
-    lists = [x for each in holders for x in flow.values(each) if isinstance(x, v.Container)]
+    held = [x for each in holders for x in flow.values(each)]
+    lists = (x for x in held if isinstance(x, v.Container))
     if not (kind and (items := set(flow.items(lists)).intersection(flow.values(network)))):
         return False
     nodes = list(walk(kind))
     calls = (x for x in nodes if isinstance(x, ast.Call) and last_name(x.func) in _REGISTERS)
     given = [x for call in calls for each in arguments(call) for x in flow.values(each)]
     stores = (x for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store))
-    return items.isdisjoint(chain(given, flow.items(given), *map(flow.bound, stores)))
+    return items.isdisjoint(chain(held, given, flow.items(given), *map(flow.bound, stores)))
 
 
 def _is_attached_later(passes: Passes, network: ast.expr) -> bool:

@@ -156,7 +156,8 @@ def _fewest_casts(
             return list(filter(widener.precision.may_be_half, items)) or needy
     is_one_call = isinstance(value, ast.Call) and last_name(value.func) not in ("map", "zip")
     floating = list(filter(context.tensors.is_floating, needy))
-    is_few = len(needy) <= (4 if floating == needy else 2) and len(needy) - len(floating) <= 1
+    most = 4 if all(map(widener.takes_plain_cast, needy)) else 2
+    is_few = len(needy) <= most and len(needy) - len(floating) <= 1
     return needy if is_few or not is_one_call else [value]
 
 

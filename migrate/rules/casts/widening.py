@@ -66,8 +66,7 @@ class Widener:
         if not context.project.tree.is_target(module_of(value).path) or is_skipped(value):
             self.note(value, "that code may not be changed")
             return False
-        is_floating = context.tensors.is_floating(value)
-        is_plain = is_floating and not (only_under_autocast or self._may_be_float64(value))
+        is_plain = self.takes_plain_cast(value) and not only_under_autocast
         is_tensor = is_tensor or context.tensors.is_tensor(value)
         function = "" if is_plain else self._function(value, is_tensor, only_under_autocast)
         if isinstance(value, ast.Name) and isinstance(value.ctx, ast.Store):
@@ -80,6 +79,10 @@ class Widener:
         else:
             context.edits.replace(value, f"{function}(", value, ")")
         return True
+
+    def takes_plain_cast(self, value: ast.expr) -> bool:
+        """`.float()`, and no helper."""
+        return self.context.tensors.is_floating(value) and not self._may_be_float64(value)
 
     def _may_be_float64(self, value: ast.expr) -> bool:
         return self.meets_float64 and (
