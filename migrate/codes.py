@@ -445,8 +445,8 @@ SYNC_BN_PARAMETERS = _code(
     never updated it. torch's `convert_sync_batchnorm` keeps the parameters and the mode: a frozen
     layer stays frozen, and the earlier optimizer trains the rest. That is usually what was meant,
     but results can differ. To train as before, call `ampmigrate.compat.parallel`'s
-    `convert_syncbn_model`. There is no note if the whole past of the model is in the project, and
-    nothing there freezes it or reads its parameters.""",
+    `convert_syncbn_model`. There is no note if the project or a well-known library builds the
+    model, and nothing in the project may freeze it or read its parameters first.""",
 )
 INSTALLS_APEX = _code(
     "AMP305",

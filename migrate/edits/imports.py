@@ -58,7 +58,12 @@ def add_imports(edits: Edits) -> None:
             _append(edits, module, above, ["", *constants])
         if defined := [line for each in file.definitions.values() for line in ("", "", *each)]:
             last = _end_of_preamble(edits, above, leading[-1]) if leading else None
-            if last:
+            early = above[: above.index(leading[-1]) + 1] if leading else []
+            if user := next((s for s in early if _needs_ours(edits, s)), None):
+                higher = [line for line in module.lines[: user.lineno - 1] if line[:1] != "#"]
+                gap = sum(not line.strip() for line in higher[-2:])
+                edits.before(user, *defined[gap:], "", "", above_comments=True)
+            elif last:
                 edits.after(last, *defined, *_gap_below(module, last))
             else:
                 _append(edits, module, above, [*defined, ""])
@@ -75,6 +80,12 @@ def _end_of_preamble(edits: Edits, body: list[ast.stmt], last: ast.stmt) -> ast.
             break
         last = statement
     return last
+
+
+def _needs_ours(edits: Edits, statement: ast.stmt) -> bool:
+    """As a `try` among the imports does that registers what it imported."""
+    defined = edits.files[module_of(statement)].definitions
+    return any(name in text for text in edits.texts_in(statement) for name in defined)
 
 
 def _gap_below(module: Module, last: ast.stmt) -> list[str]:

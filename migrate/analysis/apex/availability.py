@@ -3,6 +3,7 @@
 import ast
 import re
 
+from ..guesses import may_import
 from ..python import values as v
 from ..python.bindings import assigned_value
 from ..python.flow import Flow
@@ -62,15 +63,25 @@ class Availability:
         if not (caught and caught <= _IMPORT_ERRORS and all(h.type for h in attempt.handlers)):
             # A broad handler also catches what the other statements raise.
             return all(any(is_apex(n) or n == "builtins.hasattr" for n in ns) for ns in origins)
-        # A method of a library's object is not what a handler that only names Apex waits for.
+        # A call that imports nothing is not what a handler that only names Apex waits for.
         is_about_apex = all(sentence_about_apex(s) for h in attempt.handlers for s in h.body)
-        may_import = any(
-            not (names or (is_about_apex and receiver(call) and not self.flow.calls.resolved(call)))
+        may_fail = any(
+            not (names or (is_about_apex and not self._may_import(call)))
             or not all(is_apex(n) or n.startswith(("torch.", "builtins.")) for n in names)
             or "builtins.__import__" in names
             for call, names in zip(calls, origins, strict=True)
         )
-        return not (may_import and has_fallback(attempt))
+        return not (may_fail and has_fallback(attempt))
+
+    def _may_import(self, call: ast.Call) -> bool:
+        scopes = [site.callee for site in self.flow.calls.resolved(call)]
+        for scope in scopes:
+            statements = map(type, find(ast.stmt, *scope.body))
+            if {ast.Import, ast.ImportFrom} & {*statements} or any(map(may_import, scope.calls)):
+                return True
+            callees = (site.callee for c in scope.calls for site in self.flow.calls.resolved(c))
+            scopes += [callee for callee in unique(callees) if callee not in scopes]
+        return not (scopes or receiver(call))
 
     def _tests_for_other_code(self, attempt: ast.Try) -> bool:
         aliases = tried_aliases(attempt)

@@ -51,6 +51,16 @@ def is_only_tested(node: ast.AST, seen: tuple[ast.AST, ...] = ()) -> bool:
     )
 
 
+def is_filed_under_a_key(node: ast.AST) -> bool:
+    """In a table or a registry of things to call, where a function serves as well as a class."""
+    above = parent(node)
+    if isinstance(above, ast.Call):
+        return above.args[1:] == [node] and isinstance(constant(above.args[0]), str)
+    if isinstance(above, ast.Assign):
+        return all(isinstance(target, ast.Subscript) for target in above.targets)
+    return isinstance(above, ast.Dict) and node in above.values
+
+
 def tests_for_torchs(flow: Flow, layer: str, uses: list[Reference]) -> Iterator[ast.Call]:
     """Each `isinstance` that names torch's layer and not Apex's."""
     homes = [scope_of(use.node).module for use in uses]

@@ -40,7 +40,9 @@ _TOOLBOXES = _names(
     detectron2 allennlp fairseq"""
 )
 """Models, data and metrics, beside parts that train."""
-WELL_KNOWN = _NEVER_READ | _TOOLBOXES | {"amp_C", "apex_C", "opt_einsum", "geffnet", "clip"}
+WELL_KNOWN = (
+    _NEVER_READ | _TOOLBOXES | {"amp_C", "apex_C", "opt_einsum", "geffnet", "resnest", "clip"}
+)
 _TRAINING_PART = re.compile(
     r"optim|(?<!pre)train|runner|hook|engine|solver|scaler|grad|clip|callback|task|\?", re.I
 )

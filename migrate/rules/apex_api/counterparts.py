@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ... import codes
 from ...analysis.apex.references import Reference
-from ...analysis.apex_classes.class_tests import is_only_tested
+from ...analysis.apex_classes.class_tests import is_filed_under_a_key, is_only_tested
 from ...analysis.apex_classes.data_parallel import (
     has_strict_twin,
     parameter_outside_forward,
@@ -23,7 +23,7 @@ from ...codes import Code
 from ...edits import Part
 from ..outcome import Fate
 from ..spelling import fresh_name
-from .helpers import ACCEPT_APEX_CHECKPOINTS, SMOOTHED_CROSS_ENTROPY, WITH_LOCAL_BUFFERS
+from .helpers import ACCEPT_APEX_CHECKPOINTS, MAKE_ADAMW, SMOOTHED_CROSS_ENTROPY, WITH_LOCAL_BUFFERS
 
 _ADAM = (
     "params",
@@ -35,6 +35,7 @@ _ADAM = (
     "weight_decay",
     "amsgrad",
 )
+_ONLY_APEXS_ADAM = ("adam_w_mode", "set_grad_none", "bias_correction")
 _SGD = ("params", "lr", "momentum", "dampening", "weight_decay", "nesterov", "wd_after_momentum")
 _NORM = ("normalized_shape", "eps", "elementwise_affine", "memory_efficient")
 _BATCH_NORM = (
@@ -224,12 +225,17 @@ class Counterparts:
 
     def _adam(self, use: Reference) -> Replacement:
         made = Replacement(use, "torch.optim.AdamW", _ADAM)
-        if not use.call:
+        if not (use.call or is_filed_under_a_key(use.node)):
             raise NotTheSame("it is not called here, and torch's has another default weight decay")
         if ".contrib." in use.name or self._has_calls_of_2019():
             raise NotTheSame("this is the version of 2019, whose update differs from torch's")
         if self.project.search("step", r"""group\w*(\[\w+\])?\[['"]{}['"]\]"""):
             raise NotTheSame("the project reads a group's `step`, which torch keeps per parameter")
+        if not use.call:
+            for option in filter(self.project.files_with, _ONLY_APEXS_ADAM):
+                raise NotTheSame(f"it may be given `{option}`, which torch's lacks")
+            made.helper = MAKE_ADAMW
+            return made
         if may_be_resumed(self.flow, use.call):
             made.through = ACCEPT_APEX_CHECKPOINTS
         mode = constant(made.given.get("adam_w_mode", ast.Constant(True)))

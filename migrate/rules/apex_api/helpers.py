@@ -11,10 +11,7 @@ def smoothed_cross_entropy(logits, labels, smoothing=0.0, padding_idx=0, half_to
         reduction="none",
     )'''
 
-ACCEPT_APEX_CHECKPOINTS = '''\
-def accept_apex_checkpoints(optimizer):
-    """Lets it resume from Apex's FusedAdam, which kept the step count in each parameter group."""
-
+_ADD_STEPS = """\
     def add_steps(_, saved):
         groups = saved["param_groups"]
         steps = {key: group.get("step", 0) for group in groups for key in group["params"]}
@@ -22,7 +19,20 @@ def accept_apex_checkpoints(optimizer):
         return {**saved, "state": state}
 
     optimizer.register_load_state_dict_pre_hook(add_steps)
-    return optimizer'''
+    return optimizer"""
+
+ACCEPT_APEX_CHECKPOINTS = f'''\
+def accept_apex_checkpoints(optimizer):
+    """Lets it resume from Apex's FusedAdam, which kept the step count in each parameter group."""
+
+{_ADD_STEPS}'''
+
+MAKE_ADAMW = f'''\
+def make_adamw(params, lr=1e-3, *, weight_decay=0.0, **options):
+    """AdamW with no decay by default. It also resumes from checkpoints of Apex's FusedAdam."""
+    optimizer = torch.optim.AdamW(params, lr, weight_decay=weight_decay, **options)
+
+{_ADD_STEPS}'''
 
 WITH_LOCAL_BUFFERS = '''\
 def with_local_buffers(wrapper):

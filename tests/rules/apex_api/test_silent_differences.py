@@ -1,7 +1,7 @@
 """Where the rewritten program trains differently, a note says so. Each case is run to show it."""
 
 import sys
-from textwrap import dedent
+from textwrap import dedent, indent
 
 import pytest
 
@@ -74,6 +74,18 @@ def test_sync_batchnorm_of_a_model_from_elsewhere_is_noted(model):
     assert noted(
         migrated({"a.py": "import zoo" + source.replace("= Net()", f"= {model}")}), "AMP304"
     )
+
+
+@pytest.mark.parametrize("name", ["nothing", "frozen by the constructor"])
+@pytest.mark.parametrize("start", ["net = vars()['Net']()", "net = Net()"])
+def test_sync_batchnorm_of_a_new_model_in_each_round(name, start, monkeypatch):
+    source = SYNC_BN.format(in_constructor=HISTORIES[name][0], before="", after=BUILD)
+    head, _, rounds = source.partition("net = Net()")
+    source = f"{head}for _ in range(2):\n{indent(start + rounds, '    ')}"
+    done = migrated({"a.py": source})
+
+    differs = result_of(source, monkeypatch, compat) != result_of(done.texts["a.py"], monkeypatch)
+    assert differs == bool(noted(done, "AMP304")) == (name != "nothing")
 
 
 GUARDS = {
