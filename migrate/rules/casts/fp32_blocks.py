@@ -29,7 +29,7 @@ from ..context import Context
 from .op_differences import factors_of, is_changed, is_editable
 
 _CASTS_OFF = re.compile(r"autocast\(.*(?<!cache_enabled=)False|disable_casts")
-_PRODUCTS = ("mm", "bmm", "matmul", "einsum")
+_PRODUCTS = r"[\w)\]] ?@ ?[\w(]|\b(b?mm|matmul|einsum)\("
 _OPERANDS = ("input", "other", "mat1", "mat2", "weight", "bias")
 _NOW_HALF = (
     "a factor of this product comes from `.float()`, which kept it in fp32 at O2;"
@@ -92,8 +92,8 @@ def keep_explicit_fp32(
     # A model that comes from a registry has no known files.
     casting = context.program.modules_with("float", pattern=r"\.{}\(")
     # A value may also be returned from one of those files to a product in another.
-    products = context.program.calls_named(*_PRODUCTS) if casting else []
-    modules = unique([*model_files, *casting, *map(module_of, products)])
+    products = context.program.modules_with("import", pattern=_PRODUCTS) if casting else []
+    modules = unique([*model_files, *casting, *products])
 
     def is_lowered(node: ast.AST) -> bool:
         if module_of(node) in model_files:

@@ -117,6 +117,14 @@ def test_a_product_that_cannot_be_kept_in_fp32_is_noted(lines, tmp_path):
     assert run_program(tmp_path).split() == ["torch.float16", "torch.float16"]
 
 
+def test_a_product_in_a_file_without_a_cast_stays_in_fp32(tmp_path):
+    gram = "import geometry\n\ndef of(h):\n    _, x = geometry.parts(h)\n    return x @ x.T\n"
+    write_files(tmp_path, {"gram.py": gram})
+    _rewritten(tmp_path, "result = gram.of(h)", "import gram\n" + PROGRAM)
+
+    assert run_program(tmp_path).split() == ["torch.float16", "torch.float32"]
+
+
 def test_the_half_item_of_a_result_is_left_to_autocast(tmp_path):
     report = _rewritten(tmp_path, "low, _ = geometry.parts(h)\nresult = low @ low.T")
 
