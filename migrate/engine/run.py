@@ -179,6 +179,7 @@ class _Run:
         """Files whose edits are wrong or forbidden, with no native setup to blame."""
         self.tidies: dict[Module, bool] = {}
         """Files that had leftovers. They stay, if the check cannot tell that they were dead."""
+        self.untidy: dict[Path, str] = {}
 
     def result(self) -> Result:
         result = self.attempt()
@@ -203,6 +204,7 @@ class _Run:
             for m, edits in plan.edits.files.items()
             if m not in self.left_alone
         }
+        self.untidy = {module.path: text for module, text in texts.items()}
         texts = {module: self._tidied(module, texts) for module in texts}
         for module in texts:
             while (shorter := retired_everywhere(self.flow, module, texts)) and all(
@@ -258,11 +260,12 @@ class _Run:
             return {}
         by_path = {module.path: text for module, text in texts.items()}
         parsed = {path: module.tree for path, module in self.project.parsed.items()}
+        tree, extensions = self.project.tree, self.options.extensions
         if faults := faults_in(
-            self.project.tree, by_path, replaces_kernels=self.options.extensions, parsed=parsed
+            tree, by_path, replaces_kernels=extensions, parsed=parsed, untidy=self.untidy
         ):
             return {self.project.parsed[path]: fault for path, fault in faults.items()}
-        tree = self.project.tree.with_texts(by_path)
+        tree = tree.with_texts(by_path)
         again = {each.source.path for each in _Run(Project(tree), self.options).result().changes}
         if not again:
             return {}

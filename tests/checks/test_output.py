@@ -107,6 +107,77 @@ def test_damage_is_caught(old, new, complaint):
     assert (complaint or "line 21") in fault(text.replace(old, new))
 
 
+UNTIDY = """\
+import os
+import torch
+
+
+class Trainer:
+    def __init__(self, net, level):
+        self._use_apex = level is not None
+        self.net = net
+
+    def step(self, x, fast):
+        unused = os.environ.get("LEVEL")
+        loss = self.net(x)
+        if fast:
+            log(loss, 1)
+            loss.backward()
+        else:
+            loss.backward()
+        if self._use_apex:
+            return torch.mean(loss)
+        return torch.mean(loss)
+"""
+TIDY = """\
+import torch as th
+
+
+class Trainer:
+    def __init__(self, net, level):
+        self.net = net
+
+    def step(self, x, fast):
+        loss = self.net(x)
+        if fast:
+            log(loss, 1)
+        loss.backward()
+        return th.mean(loss)
+"""
+BAD_TIDYING = {
+    "a test that chose something": ("        if fast:\n    ", ""),
+    "a test reversed": ("if fast", "if not fast"),
+    "a step for one arm alone": ("        loss.backward()", "            loss.backward()"),
+    "an argument": ("log(loss, 1)", "log(loss)"),
+    "an attribute that is still read": ("self.net = net", "pass"),
+    "a flag that is still read": ("if fast:", "if fast and self._use_apex:"),
+    "a step twice": ("        return", "        loss.backward()\n        return"),
+    "a value that has an effect": ("        loss = self.net(x)\n", ""),
+}
+
+
+def fault_of_tidying(text):
+    tree = Tree.from_texts({"a.py": UNTIDY + "# from before\n"})
+    path = tree.root / "a.py"
+    return faults_in(tree, {path: text}, replaces_kernels=False, untidy={path: UNTIDY}).get(path)
+
+
+def test_tidying_that_changes_no_step_passes():
+    assert fault_of_tidying(TIDY) is None
+
+
+@pytest.mark.parametrize(("old", "new"), BAD_TIDYING.values(), ids=BAD_TIDYING)
+def test_tidying_that_changes_a_step_is_caught(old, new):
+    assert old in TIDY
+    assert fault_of_tidying(TIDY.replace(old, new))
+
+
+def test_a_rule_may_not_drop_an_attribute_for_its_name():
+    tree = Tree.from_texts({"a.py": "def start(self, on):\n    self._apex_on = on\n    go()\n"})
+    text = "def start(self, on):\n    go()\n"
+    assert faults_in(tree, {tree.root / "a.py": text}, replaces_kernels=False)
+
+
 @pytest.mark.parametrize("user", ["from train import LIMIT", "import train as t\nprint(t.LIMIT)"])
 def test_name_that_another_file_imports_must_stay(user):
     assert "which other.py imports" in fault(NEW.replace("LIMIT", "BOUND"), other=user)

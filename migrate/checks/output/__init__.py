@@ -14,9 +14,11 @@ from ...sources.parsing import parse
 from .abridging import abridged
 from .apex_words import ApexWords
 from .copies import write_into_a_copy
-from .erasure import lost_code, retired_parameters
+from .erasure import lost_code
 from .imported import broken_import, doubtful_import, missing_from_compat
 from .scopes import bound_by
+from .statements import retired_arguments
+from .tidied import changed_by_tidying
 from .unbound import newly_unbound
 from .upgraded import unreported_change
 from .validity import why_invalid
@@ -31,8 +33,12 @@ def faults_in(
     replaces_kernels: bool,
     upgraded_lines: Mapping[Path, set[int]] | None = None,
     parsed: Mapping[Path, ast.Module] | None = None,
+    untidy: Mapping[Path, str] | None = None,
 ) -> dict[Path, str]:
-    """What is wrong with each new text that was not wrong with the old, which may be `parsed`."""
+    """What is wrong with each new text that was not wrong with the old, which may be `parsed`.
+
+    Given a text as it was before tidying, the rewrite and the tidying are each checked alone.
+    """
 
     def old(path: Path) -> ast.Module:
         return (parsed or {}).get(path) or parse(tree.read(path).text)
@@ -48,23 +54,24 @@ def faults_in(
         if fault := why_invalid(source, before, after, text):
             faults[path] = fault
         else:
-            whole[path] = before, after
-            short[path] = abridged(before, source.text, after, text)
+            draft = (untidy or {}).get(path, text)
+            whole[path] = [before, *([parse(draft)] if draft != text else []), after]
+            short[path] = abridged(whole[path], [source.text, *[draft] * (draft != text), text])
 
-    added = {path: bound_by(*new.body) - bound_by(*was.body) for path, (was, new) in whole.items()}
+    news = {path: each[-1] for path, each in whole.items()}
+    added = {p: bound_by(*new.body) - bound_by(*whole[p][0].body) for p, new in news.items()}
 
-    def compared(pairs: Mapping[Path, tuple[ast.Module, ast.Module]]) -> dict[Path, str]:
+    def compared(versions: Mapping[Path, list[ast.Module]]) -> dict[Path, str]:
         with_apex = (path for path in tree.files if b"apex" in tree.searchable(path))
-        olds = {path: pair[0] for path, pair in pairs.items()}
+        olds = {path: each[0] for path, each in versions.items()}
         for path in [*faults, *with_apex]:
             with suppress(UnreadableSource, SyntaxError):
                 olds[path] = olds.get(path) or old(path)
         words = ApexWords(olds.values(), replaces_kernels)
-        news = {path: pair[1] for path, pair in whole.items()}
-        gone = [each for pair in pairs.values() for each in retired_parameters(*pair)]
+        retired = retired_arguments(list(versions.values()))
         return {
             path: fault
-            for path, (before, after) in pairs.items()
+            for path, (before, *drafts, after) in versions.items()
             if (
                 fault := newly_unbound(before, after)
                 or missing_from_compat(before, after)
@@ -72,10 +79,11 @@ def faults_in(
                 or doubtful_import(tree, path, after, added)
                 or broken_import(tree, path, before, after, lambda p: news.get(p) or old(p))
                 or (
-                    lost_code(before, after, words, gone)
+                    lost_code(before, drafts[0] if drafts else after, words, retired)
                     if upgraded_lines is None
-                    else unreported_change(*whole[path], upgraded_lines[path])
+                    else unreported_change(whole[path][0], news[path], upgraded_lines[path])
                 )
+                or (drafts and changed_by_tidying(drafts[0], after, words.questions, retired))
             )
         }
 

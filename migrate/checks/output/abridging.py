@@ -13,13 +13,11 @@ _WORD = re.compile(r"\w+")
 _MATTERS_ELSEWHERE = re.compile(r"(?i)global|apex|\bamp\b")
 
 
-def abridged(
-    old: ast.Module, old_text: str, new: ast.Module, new_text: str
-) -> tuple[ast.Module, ast.Module]:
+def abridged(trees: list[ast.Module], texts: list[str]) -> list[ast.Module]:
     """Such a function only reads each global that it mentions, so no fault can hide in it."""
-    before, after = dict(_functions(old, old_text)), dict(_functions(new, new_text))
-    alike = set(before.values()) & set(after.values())
-    names = bound_by(*old.body, *new.body)
+    versions = [dict(_functions(*each)) for each in zip(trees, texts, strict=True)]
+    alike = set.intersection(*(set(each.values()) for each in versions))
+    names = bound_by(*(statement for tree in trees for statement in tree.body))
     reads = {
         text: [ast.Name(name, ast.Load()) for name in names.intersection(_WORD.findall(text))]
         for text in alike
@@ -27,10 +25,11 @@ def abridged(
     }
     bodies = {
         function: [ast.copy_location(ast.Expr(ast.List([*reads[text]], ast.Load())), function)]
-        for function, text in (before | after).items()
+        for functions in versions
+        for function, text in functions.items()
         if text in reads
     }
-    return _with_bodies(old, bodies), _with_bodies(new, bodies)
+    return [_with_bodies(tree, bodies) for tree in trees]
 
 
 def _functions(tree: ast.Module, text: str) -> Iterator[tuple[ast.AST, str]]:

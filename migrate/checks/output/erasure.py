@@ -6,18 +6,16 @@ has all its words, so whatever we insert, around a statement or into it, needs n
 """
 
 import ast
-import builtins
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...sources.nodes import children, walk
 from .apex_words import ApexWords, apex_imports, words_in
-from .scopes import Definition, Owner, bound_by, own_nodes, parameters_of, scopes_of
+from .scopes import Definition, Owner, bound_by, own_nodes, scopes_of
+from .statements import alike, only_asks, parts_of, words_of
 
 _Words = frozenset[str]
-_Retired = tuple[ast.FunctionDef, int, str]
-_STRUCTURE = (ast.operator, ast.cmpop, ast.Return, ast.Raise, ast.Assert, ast.Break, ast.Continue)
 
 
 class _Condition(NamedTuple):
@@ -49,19 +47,19 @@ class _Choice:
 
 
 def lost_code(
-    old: ast.Module, new: ast.Module, apex: ApexWords, gone: Sequence[_Retired]
+    old: ast.Module, new: ast.Module, apex: ApexWords, retired: dict[ast.AST, set[str]]
 ) -> str | None:
     scopes, old_words, new_words = dict(scopes_of(new)), set(words_in(old)), set(words_in(new))
     replaces_kernels = apex.replaces_kernels and (
         "ampmigrate" in ast.unparse(new) or not apex.uses_apex(old)
     )
-    stored_steps, retired = _stored_steps(old), _retired_words(old, gone)
+    stored_steps = _stored_steps(old)
     is_in_use = {"autocast", "ampmigrate"} & new_words
     switches = _always_false(old) & (_around_scalers(old) if is_in_use else old_words)
     for name, owner in () if replaces_kernels else scopes_of(old):
         # A definition that went is missed in the scope around it, unless it was dead.
         twin = scopes.get(name)
-        if twin is None or _alike(twin, owner):
+        if twin is None or alike(twin, owner):
             continue
         wanted = _Input(apex, owner, twin, new_words, retired, switches)
         steps = wanted.steps(owner.body, ())
@@ -96,84 +94,7 @@ def _stored_steps(module: ast.Module) -> set[str]:
     """`update` in `update = optimizer.step`."""
     stores = (node for node in walk(module) if isinstance(node, ast.Assign))
     targets = (s.targets[0] for s in stores if getattr(s.value, "attr", None) == "step")
-    return set[str]().union(*map(_words, targets))
-
-
-def retired_parameters(old: ast.Module, new: ast.Module) -> Iterator[_Retired]:
-    scopes = dict(scopes_of(new))
-    for name, function in scopes_of(old):
-        if isinstance(function, ast.FunctionDef) and name in scopes:
-            for index, parameter in enumerate(each.arg for each in function.args.args):
-                if parameter not in parameters_of(scopes[name]):
-                    yield function, index, parameter
-
-
-def _retired_words(old: ast.Module, parameters: Sequence[_Retired]) -> dict[ast.AST, set[str]]:
-    """Those that a call gave to a parameter that has gone, and the docstring that described it."""
-    found: dict[ast.AST, set[str]] = {}
-    for function, index, parameter in parameters:
-        if parameter in (ast.get_docstring(function) or ""):
-            found[function.body[0]] = _words(function.body[0])
-        for call in (node for node in walk(old) if isinstance(node, ast.Call)):
-            if function.name in (getattr(call.func, "id", ""), getattr(call.func, "attr", "")):
-                given = [each.value for each in call.keywords if each.arg == parameter]
-                found.setdefault(call, set()).update(*map(_words, given or call.args[index:][:1]))
-    return found
-
-
-def _alike(first: object, second: object) -> bool:
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(_alike, first, second))
-    if isinstance(first, ast.AST):
-        return all(_alike(getattr(first, f, None), getattr(second, f, None)) for f in first._fields)
-    return first == second
-
-
-def _words(node: ast.AST) -> set[str]:
-    """Names, literals and operators."""
-    found = set()
-    if isinstance(node, ast.Name):
-        found.add(node.id)
-    elif isinstance(node, ast.Attribute):
-        found.add(node.attr)
-    elif isinstance(node, ast.Constant):
-        found.update([] if _is_prose_about_apex(node.value) else [repr(node.value)])
-    elif isinstance(node, ast.alias):
-        found.add(node.name)
-    elif isinstance(node, Definition):
-        return {f"def {node.name}"}
-    elif isinstance(node, _STRUCTURE):
-        found.add(f"<{type(node).__name__}>")
-    return found.union(*(map(_words, children(node))))
-
-
-def _is_prose_about_apex(value: object) -> bool:
-    return isinstance(value, str) and " " in value and "apex" in value.lower()
-
-
-def _parts(statement: ast.stmt) -> Iterator[tuple[Sequence[ast.AST], bool | None, list[ast.stmt]]]:
-    """Each block, with what decides whether it runs, and how that has to come out."""
-    if isinstance(statement, ast.If | ast.While):
-        test, truth = statement.test, True
-        while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            test, truth = test.operand, not truth
-        yield from (([test], truth, statement.body), ([test], not truth, statement.orelse))
-    elif isinstance(statement, ast.For | ast.AsyncFor):
-        head: list[ast.AST] = [statement.target, statement.iter]
-        yield from ((head, True, statement.body), (head, False, statement.orelse))
-    elif isinstance(statement, ast.With | ast.AsyncWith):
-        yield [*statement.items], None, statement.body
-    elif isinstance(statement, ast.Match):
-        yield from (
-            ([statement.subject, case.pattern], True, case.body) for case in statement.cases
-        )
-    elif hasattr(statement, "handlers"):
-        body, handlers, orelse, final = (getattr(statement, name) for name in statement._fields)
-        yield [], None, body
-        yield from (([ast.Name("<except>")], True, handler.body) for handler in handlers)
-        yield [], None, orelse + final
+    return set[str]().union(*map(words_of, targets))
 
 
 class _Output:
@@ -186,12 +107,12 @@ class _Output:
                     self._temporaries.setdefault(name, set()).update(self._words([node.value]))
 
     def _words(self, nodes: Sequence[ast.AST]) -> _Words:
-        words = set[str]().union(*map(_words, nodes))
+        words = set[str]().union(*map(words_of, nodes))
         return frozenset(words.union(*(self._temporaries.get(word, ()) for word in words)))
 
     def steps(self, block: list[ast.stmt], conditions: _Conditions) -> Iterator[_Step]:
         for statement in block:
-            parts = list(_parts(statement))
+            parts = list(parts_of(statement))
             heads = [node for head, _, _ in parts for node in head] if parts else [statement]
             yield _Step(statement.lineno, self._words(heads), conditions)
             for head, truth, inner in parts:
@@ -214,13 +135,9 @@ class _Input:
         self._retired = retired
         self.users_conditions: set[_Words] = set()
         self._new_words = new_words
-        self._no_longer_read = {n.id for n in walk(owner) if isinstance(n, ast.Name)} - new_words
-        self._still_bound = bound_by(*twin.body)
+        self._unbound = bound_by(*owner.body) - bound_by(*twin.body)
         items = (node for node in own_nodes(*owner.body) if isinstance(node, ast.withitem))
         self._scaled = bound_by(*(item for item in items if apex.uses_apex(item.context_expr)))
-        setters = (node for node in own_nodes(*owner.body) if isinstance(node, ast.Assign))
-        results = bound_by(*(each for each in setters if apex.uses_apex(each.value)))
-        self._results_gone = results - {n.id for n in ast.walk(twin) if isinstance(n, ast.Name)}
 
     def steps(self, block: list[ast.stmt], conditions: _Conditions) -> list[_Step | _Choice]:
         return [step for statement in block for step in self._statement(statement, conditions)]
@@ -228,23 +145,21 @@ class _Input:
     def _statement(self, statement: ast.stmt, conditions: _Conditions) -> list[_Step | _Choice]:
         apex = self.apex
         if isinstance(statement, ast.If):
-            asks = apex.asks(statement.test) or bool(self._switches & _words(statement.test))
+            asks = apex.asks(statement.test) or bool(self._switches & words_of(statement.test))
             if asks or self._may_be_merged(statement):
                 arms = [
                     self.steps(
                         arm,
-                        (*conditions, _Condition(frozenset(_words(head[0])), bool(truth), True)),
+                        (*conditions, _Condition(frozenset(words_of(head[0])), bool(truth), True)),
                     )
-                    for head, truth, arm in _parts(statement)
+                    for head, truth, arm in parts_of(statement)
                 ]
                 return [_Choice(arms, has_dead_arm=asks)]
         if isinstance(statement, ast.Try) and any(apex_imports(statement)):
             return self.steps(statement.body + statement.orelse + statement.finalbody, conditions)
-        parts = list(_parts(statement))
+        parts = list(parts_of(statement))
         if not parts:
             words = self._needed([statement])
-            if isinstance(statement, ast.Import | ast.ImportFrom):
-                words -= {a.name for a in statement.names if bound_by(a) <= self._no_longer_read}
             is_wanted = words and not self._only_serves_apex(statement)
             return [_Step(statement.lineno, words, conditions)] if is_wanted else []
         steps: list[_Step | _Choice] = []
@@ -266,7 +181,7 @@ class _Input:
         """Of code that uses Apex, only the calls around that use."""
         if not (self.apex.uses_apex(*nodes) or any(map(self.apex.asks, _tests_in(nodes)))):
             retired = (self._retired.get(node, ()) for node in own_nodes(*nodes))
-            return frozenset().union(*map(_words, nodes)).difference(self._scaled, *retired)
+            return frozenset().union(*map(words_of, nodes)).difference(self._scaled, *retired)
         return frozenset(name for node in nodes for name in self._calls_around_apex(node))
 
     def _calls_around_apex(self, node: ast.AST) -> Iterator[str]:
@@ -281,52 +196,25 @@ class _Input:
             yield from self._calls_around_apex(child)
 
     def _only_serves_apex(self, statement: ast.stmt) -> bool:
-        """An import or a plain assignment of names that the result no longer mentions."""
+        """It is about whether Apex is there, or sets a variable that only Apex's call read."""
         if isinstance(statement, ast.Import | ast.ImportFrom):
             return self.apex.asks(statement)
         if isinstance(statement, ast.FunctionDef):
             return statement.name in self.apex.questions and statement.name not in self._new_words
-        if _prints_about_apex(statement) or self._only_unpacks_a_result(statement):
-            return True
         if not isinstance(statement, ast.Assign):
-            return False
+            return _prints_about_apex(statement)
         targets = set(words_in(*statement.targets))
         if isinstance(statement.value, ast.Constant) and targets <= self.apex.questions:
             return True
-        flag = getattr(statement.targets[0], "attr", "")
-        if "apex" in flag.lower() and flag not in self._new_words and len(statement.targets) == 1:
-            return set(words_in(*_callees(statement.value))) <= {"bool"}
-        is_plain = all(isinstance(target, ast.Name) for target in statement.targets)
-        if is_plain and targets <= self._results_gone and "optim" in words_in(statement.value):
-            return True  # An optimizer that was only ever given to Apex.
-        return (
-            is_plain
-            and targets.isdisjoint(self._still_bound)
-            and not any(
-                word not in self._new_words
-                for word in words_in(*_callees(statement.value))
-                if word not in dir(builtins)
-            )
-        )
-
-    def _only_unpacks_a_result(self, statement: ast.stmt) -> bool:
-        """`a, b = models` or an `assert`, where Apex returned `models` and the name has gone."""
-        read = statement.test if isinstance(statement, ast.Assert) else None
-        read = statement.value if isinstance(statement, ast.Assign) else read
-        names = {n.id for n in ast.walk(read) if isinstance(n, ast.Name)} if read else set()
-        return bool(names - {"len"}) and names - {"len"} <= self._results_gone
+        return targets <= self._unbound and only_asks(statement)
 
 
 def _prints_about_apex(statement: ast.stmt) -> bool:
     call = statement.value if isinstance(statement, ast.Expr) else None
     if not (isinstance(call, ast.Call) and call.args and isinstance(call.args[0], ast.Constant)):
         return False
-    is_shown = not _words(call.func).isdisjoint({"print", "debug", "info", "warn", "warning"})
+    is_shown = not words_of(call.func).isdisjoint({"print", "debug", "info", "warn", "warning"})
     return is_shown and "apex" in str(call.args[0].value).lower()
-
-
-def _callees(value: ast.expr) -> list[ast.expr]:
-    return [node.func for node in walk(value) if isinstance(node, ast.Call)]
 
 
 def _tests_in(nodes: Sequence[ast.AST]) -> Iterator[ast.expr]:

@@ -7,6 +7,8 @@ from itertools import pairwise, takewhile
 
 from ...analysis.apex.flags import is_reexported, tested_by
 from ...analysis.conditions.torch_version import dead_branches
+from ...analysis.python import values as v
+from ...analysis.python.flow import is_self
 from ...analysis.python.modules import scope_of
 from ...analysis.python.syntax import (
     arguments,
@@ -23,6 +25,7 @@ from ...analysis.python.syntax import (
 from ..spelling import fresh_name
 from .draft import Draft, flag_set_by, reads_of, twins
 
+_EMPTY = (v.External("builtins.object"), v.External("abc.ABC"))
 _ONLY_LIST = frozenset({"enumerate", "range", "len", "zip", "keys", "items", "values"})
 
 
@@ -89,15 +92,19 @@ def remove_unread(draft: Draft) -> None:
 
 
 def remove_unread_attributes(draft: Draft) -> None:
-    """`self._use_apex`, which only chose Apex's branch."""
+    """`self._mixed`, which only chose Apex's branch. A base class out of sight may read it."""
     old, new = draft.old, draft.new
     for name, nodes in new.attributes.items():
-        if not re.fullmatch(r"(?i)_\w*apex\w*", name):
-            continue  # A base class out of sight may read any other.
-        setters = [statement_of(node) for node in nodes]
         reads = [each for each in old.attributes.get(name, ()) if isinstance(each.ctx, ast.Load)]
+        if not (
+            reads and name.startswith("_") and all(isinstance(n.ctx, ast.Store) for n in nodes)
+        ):
+            continue
+        owners = [scope_of(each).owner_class if is_self(each.value) else None for each in reads]
+        setters = [statement_of(node) for node in nodes]
         if (
-            reads
+            all(kind and _has_no_unseen_base(draft, kind) for kind in owners)
+            and all(is_self(node.value) for node in nodes)
             and all(map(tested_by, reads))
             and all(getattr(s, "targets", 0) == [n] for s, n in zip(setters, nodes, strict=True))
             and all(map(is_pure, setters))
@@ -107,6 +114,12 @@ def remove_unread_attributes(draft: Draft) -> None:
         ):
             for setter in setters:
                 draft.edits.remove(setter)
+
+
+def _has_no_unseen_base(draft: Draft, kind: ast.ClassDef) -> bool:
+    flow = draft.flow
+    bases = (flow.values(base) for each in flow.classes.family(kind) for base in each.bases)
+    return all(each and all(isinstance(x, v.Class) or x in _EMPTY for x in each) for each in bases)
 
 
 def _held_a_result(bindings: Sequence[ast.AST]) -> bool:

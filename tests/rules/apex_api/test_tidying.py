@@ -295,6 +295,13 @@ def test_trainer_keeps_nothing_that_only_served_apex(other, capsys):
     assert ("_use_apex" in text) == bool(other)
 
 
+@pytest.mark.parametrize(("bases", "stays"), [("(object)", False), ("(library.Trainer)", True)])
+@pytest.mark.parametrize("flag", ["_use_apex", "_mixed"])
+def test_a_private_flag_stays_if_a_base_out_of_sight_may_read_it(flag, bases, stays):
+    source = TRAINER.replace("class Trainer", f"import library\nclass Trainer{bases}")
+    assert (flag in rewritten({"a.py": source.replace("_use_apex", flag)})["a.py"]) == stays
+
+
 @pytest.mark.parametrize(
     ("declared", "scale"), [("type=float, default=8", 8), ("default='dynamic'", 2**16)]
 )
