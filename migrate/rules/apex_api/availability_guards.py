@@ -19,7 +19,7 @@ from ...analysis.apex.without_apex import BranchesWithoutApex
 from ...analysis.conditions.torch_version import dead_branches
 from ...analysis.project.skipping import is_skipped
 from ...analysis.python.bindings import reaching, reads_of_result
-from ...analysis.python.modules import Module, body_scope, module_of, scope_of
+from ...analysis.python.modules import Module, module_of, scope_of
 from ...analysis.python.syntax import (
     call_of,
     constant,
@@ -29,6 +29,7 @@ from ...analysis.python.syntax import (
     parent,
     root_name,
     statement_of,
+    targets_in,
     unique,
     unparse,
     within,
@@ -74,25 +75,34 @@ class Scaffolding:
 
     def keep_public_tests(self, going: Destinations) -> None:
         """A public `is_apex_available()` stays true to its name, if our code no longer asks it."""
-        flow, still_used = (
-            self.imports.flow,
-            [*going.compat, *going.torch, *self.imports.still_read],
-        )
-        for guard in filter(has_fallback, self.availability.guards):
-            reads, aliases = reads_of_outcome(flow, guard), tried_aliases(guard)
+        still_used = [*going.compat, *going.torch, *self.imports.still_read]
+        for guard in filter(has_fallback, [] if going.apex else self.availability.guards):
+            reads, aliases = reads_of_outcome(self.imports.flow, guard), tried_aliases(guard)
             getters = self._public_getters(reads, guard)
+            names = [*(each.name for each in getters), *map(last_name, targets_in(guard))]
+            statements = find(ast.stmt, *guard.body, *guard.orelse, *guard.handlers)
             if (
                 getters
                 and self.imports.is_editable(module_of(guard))
+                and all(map(_only_tells, statements))
                 and all(map(self._is_answered, reads))
-                and not any(flow.calls.escapes(body_scope(each)) for each in getters)
+                and set(self._reads_by_name(names)) <= set(reads)
                 and not any(self.imports.users(alias, still_used) for alias in aliases)
-                and not find(ast.Call, guard)
             ):
                 self.public_tests.append(guard)
                 self.imports.superseded.update(aliases)
                 message = f"kept for outside callers of `{getters[0].name}`; delete both if none"
                 self.imports.plan.note(codes.IMPORT_IS_A_TEST, aliases[0], message)
+
+    def _reads_by_name(self, names: list[str]) -> list[ast.expr]:
+        """Also those that cannot be traced, and would go on asking."""
+        return [
+            call_of(mention) or mention
+            for name in names
+            for module in self.project.search(name)
+            for spelling in (name, *module.renamed.get(name, ()))
+            for mention in module.mentions(spelling)
+        ]
 
     def _public_getters(self, reads: list[ast.expr], source: ast.AST) -> list[ast.FunctionDef]:
         removed = [self._private_getter(read, reads) for read in reads]
@@ -104,6 +114,7 @@ class Scaffolding:
         targets = above.targets if isinstance(above, ast.Assign) else []
         is_passed_on = isinstance(above, ast.Return) or list(map(type, targets)) == [ast.Name]
         is_asked = bool(tested_by(read)) or self.availability.is_probe(read)
+        is_asked &= not isinstance(statement_of(read), ast.Return)  # That would change a getter.
         return is_known and (
             is_passed_on or (is_asked and self.imports.is_editable(module_of(read)))
         )
@@ -135,8 +146,7 @@ class Scaffolding:
         questions += [read for guard in guards for read in self._flags(guard)]
         questions += [read for guard in self.public_tests for read in self._flag_reads(guard)]
         asked = [] if remaining or self.kept_probes else probes(self.availability)
-        # Each call of this function is a probe itself, so its body can go on telling the truth.
-        asked = [probe for probe in asked if not _answers_probes(probe)]
+        asked = [probe for probe in asked if not self._answers_probes(probe, asked)]
         questions += asked
         self._note_public_answers(guards, asked)
         questions = [q for q in questions if self.imports.is_editable(module_of(q))]
@@ -152,6 +162,14 @@ class Scaffolding:
             self._look_for_the_shim(probe)
         self._note_branches_behind_the_shim([*kept])
         self._note_what_else_flags_decide(references, [*questions, *kept])
+
+    def _answers_probes(self, probe: ast.expr, asked: list[ast.expr]) -> bool:
+        """It is the result of a function whose every use is answered, so it can stay true."""
+        is_returned = isinstance(statement_of(probe), ast.Return)
+        uses = self._reads_by_name([scope_of(probe).name]) if is_returned else []
+        return (
+            scope_of(probe).name == "is_apex_available" and is_returned and set(uses) <= set(asked)
+        )
 
     def _note_public_answers(self, guards: list[ast.Try], asked: list[ast.expr]) -> None:
         getters = [f for g in guards for f in self._public_getters(self._telling_reads(g), g)]
@@ -279,9 +297,11 @@ class Scaffolding:
         return self.availability.is_only_without_apex(node) or bool(dead_branches(node))
 
 
-def _answers_probes(probe: ast.expr) -> bool:
-    is_returned = isinstance(statement_of(probe), ast.Return)
-    return is_returned and scope_of(probe).name == "is_apex_available"
+def _only_tells(statement: ast.stmt) -> bool:
+    """Whether it is an import, or gives a constant, all of whose reads can be found."""
+    if isinstance(statement, ast.Assign | ast.Return):
+        return isinstance(statement.value, ast.Constant)
+    return isinstance(statement, ast.Import | ast.ImportFrom | ast.Pass)
 
 
 def _has_moved(reference: Reference, moved: set[ast.alias]) -> bool:

@@ -273,7 +273,8 @@ class OtherApex:
             function = define(edits, use.call, replacement.through)
             edits.replace(use.call, f"{function}(", use.call, ")")
         if use.call and (wrapper := replacement.wrapper):
-            statement, setting = statement_of(use.call), f"{wrapper}.broadcast_buffers = False"
+            statement = statement_of(use.call)
+            setting = f"{wrapper}.broadcast_buffers = False  # each rank keeps its own"
             if isinstance(statement, ast.Return):
                 lines = ((f"{wrapper} = ", use.call), setting, f"return {wrapper}")
                 edits.substitute(statement, *lines)

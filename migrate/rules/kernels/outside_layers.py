@@ -27,7 +27,7 @@ def note_outside_layers(hazards: Hazards, checked: set[str]) -> None:
         unknown = any(_may_be_compiled(".".join(parts), done) for parts in imported)
         module = project.module(path) if unknown else None
         for call, name in _layers(hazards.flow, module, regions) if module else ():
-            if _may_be_compiled(name, done):
+            if _may_be_compiled(name, done) and not name.endswith("DataParallel"):
                 done |= {name.partition(".")[0]}
                 message = (
                     f"`{name}` now runs under autocast, and its code is outside the project. If it"

@@ -111,6 +111,11 @@ FIND = 'importlib.util.find_spec("apex") is not None'
 GETTERS = {
     "global": TRY.format("_found =") + "def {name}():\n    return _found\n",
     "returns": "def {name}():\n    " + TRY.format("return").replace("\n", "\n    ") + "\n",
+    "returns more": "on = True\ndef {name}():\n    "
+    + TRY.format("return on and").replace("\n", "\n    ")
+    + "\n",
+    "global and more": TRY.format("_found =")
+    + "on = True\ndef {name}():\n    return _found and on\n",
     "probe": f"import importlib.util\ndef {{name}}():\n    return {FIND}\n",
     "global probe": f"import importlib.util\n_found = {FIND}\ndef {{name}}():\n    return _found\n",
 }
@@ -142,9 +147,25 @@ def test_a_public_test_for_apex_stays_true_or_is_noted(form, name, monkeypatch):
 
     assert str(run(done.texts["train.py"])["output"].dtype) == "torch.float16"
     assert getattr(checks, name)() == bool(notes(done, "AMP255"))
-    if form == "global" or (name == "is_apex_available" and form != "global probe"):
+    if form == "global" or (name == "is_apex_available" and form in ("returns", "probe")):
         assert not getattr(checks, name)()
     assert not migrated(done.texts, device="cpu").result.changes
+
+
+@pytest.mark.parametrize("form", GETTERS)
+@pytest.mark.parametrize(
+    "asking", ["from lib.checks import is_apex_available as ask", "ask = lambda: checks.can_mix()"]
+)
+def test_mixed_precision_stays_on_behind_a_test_that_cannot_be_traced(form, asking, monkeypatch):
+    name = "can_mix" if "can_mix" in asking else "is_apex_available"
+    train = TRAIN.replace("from lib.checks import {name}", asking).format(name="ask")
+    train = f"import sys\nchecks = sys.modules['lib.checks']{train}"
+    files = {"lib/__init__.py": "", "lib/checks.py": GETTERS[form].format(name=name)}
+    done = migrated(files | {"train.py": train}, device="cpu")
+    monkeypatch.setitem(sys.modules, "lib.checks", checks := type(sys)("lib.checks"))
+    vars(checks).update(run(done.texts["lib/checks.py"]))
+
+    assert str(run(done.texts["train.py"])["output"].dtype) == "torch.float16"
 
 
 @pytest.mark.parametrize(
