@@ -26,7 +26,7 @@ _ALL_IN_HALF = '''\
 def run_in_half(model):
     """Halves the weights. Inputs are cast to match, and outputs are cast back to float32."""
     def cast(value, dtype):
-        if hasattr(value, "to"):
+        if hasattr(value, "to") and not isinstance(value, torch.nn.Module):
             is_integer = isinstance(value, torch.Tensor) and not value.is_floating_point()
             return value if is_integer else value.to(dtype)
         if isinstance(value, dict):
