@@ -263,6 +263,22 @@ CLIP_NOW_EFFECTIVE = _code(
     scale. There are no copies now: this code sees the true gradients, and a clip takes effect.
     Check that its threshold suits your model.""",
 )
+WEIGHT_EDITS_LAST = _code(
+    "AMP216",
+    "weight-edits-last",
+    """At O2 each step overwrote the model's weights with the optimizer's fp32 copies. So a change
+    that you made to them during training, such as clamping, decay or reloading a checkpoint, was
+    undone by the next step. There are no copies now, and the change lasts. Check that you want
+    that.""",
+)
+ASSUMED_CLEARED = _code(
+    "AMP217",
+    "assumed-cleared",
+    """Gradients that were not cleared after a step were added to the next ones. With GradScaler
+    they are divided by the loss scale a second time, and so vanish. Here `zero_grad()` runs under
+    another condition than the step, or on something that may hold only some of the parameters.
+    Check that it clears them all after each step.""",
+)
 SCALED_IN_BLOCK = _code(
     "AMP208",
     "scaled-in-block",

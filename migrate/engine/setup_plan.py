@@ -27,6 +27,7 @@ from ..rules.scaler.readers import note_assumptions, rewrite_early_readers, rewr
 from ..rules.scaler.scale_loss import check_scale_loss, rewrite_backwards, rewrite_block
 from ..rules.scaler.steps import rewrite_steps
 from ..rules.scaler.storage import Home, LocalHome, Need, ParameterHome, SelfHome
+from ..rules.scaler.weight_edits import note_weight_edits
 
 
 def plan_native(setup: Setup, availability: Availability, options: Options) -> Plan:
@@ -86,7 +87,8 @@ def _training(context: Context) -> tuple[Schedule | None, Home | None]:
     rewrite_backwards(context, schedule, home)
     rewrite_steps(context, schedule, home)
     rewrite_early_readers(context, schedule, home)
-    note_assumptions(context, schedule.assumed)
+    note_assumptions(context, schedule)
+    note_weight_edits(context)
     return schedule, home
 
 

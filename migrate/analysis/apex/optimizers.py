@@ -1,16 +1,17 @@
 """Tells which expressions are the optimizers that `amp.initialize` was given."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from .. import guesses
 from ..python import values as v
 from ..python.bindings import fillings, reaching, sole_value, source_of, uses_of
-from ..python.flow import Flow
+from ..python.flow import Flow, is_self
 from ..python.modules import scope_of
 from ..python.syntax import (
     arguments,
+    call_of,
     constant,
     find,
     last_name,
@@ -18,7 +19,9 @@ from ..python.syntax import (
     receiver,
     same,
     statement_of,
+    targets_in,
     unique,
+    within,
 )
 from .initialize import Initialize
 from .parameters import all_parameters_of, is_same_network
@@ -130,6 +133,18 @@ class Optimizers:
             for owner in _parameter_owners(argument)
         )
 
+    def beside(self, optimizer: Optimizer, models: list[ast.expr]) -> Iterator[ast.expr]:
+        """The networks that it was built with too, and that are no part of any of these."""
+        if not all(self.trains(optimizer, model) for model in models):
+            return
+        known = {value for model in models for value in self.flow.values(model)}
+        for call in (c for c in self.constructions(optimizer) if not self.is_factory(c)):
+            for owner in (each for a in arguments(call)[:1] for each in _parameter_owners(a)):
+                made = {x for x in self.flow.values(owner) if isinstance(x, v.Returned)}
+                is_network = receiver(call_of(parent(owner) or owner) or owner) is owner
+                if is_network and made and made.isdisjoint(known) and not _is_put_in(owner, known):
+                    yield owner
+
     def holds_exactly(self, optimizer: Optimizer, model: ast.expr) -> bool:
         """Whether it surely has every trainable parameter of the model, and no others."""
         calls = [c for c in self.constructions(optimizer) if not self.is_factory(c)]
@@ -146,6 +161,25 @@ class Optimizers:
         return last_name(call.func) == "initialize" or any(
             site.callee.name != "__init__" for site in self.flow.calls.resolved(call)
         )
+
+
+def _is_put_in(network: ast.expr, models: set[v.Value]) -> bool:
+    """Whether it may be a part of one of the models: taken out of it, given to it, or stored."""
+    if not (isinstance(network, ast.Name) or is_self(getattr(network, "value", network))):
+        return True
+    builders = [x.call for x in models if isinstance(x, v.Returned)]
+    for use in scope_of(network).module.mentions(last_name(network)):
+        statement = statement_of(use)
+        if call_of(use) or isinstance(parent(use), ast.Attribute):
+            continue
+        is_stored = any(isinstance(t, ast.Attribute) for t in targets_in(statement))
+        is_added = isinstance(statement, ast.Expr) and receiver(statement.value) is not None
+        if is_stored or is_added or any(within(use, call) for call in builders):
+            return True
+    sources = (
+        (source_of(each) for each in reaching(network)) if isinstance(network, ast.Name) else ()
+    )
+    return any(isinstance(each, ast.Attribute | ast.Subscript) for each in sources)
 
 
 def _identifies(value: v.Value) -> bool:

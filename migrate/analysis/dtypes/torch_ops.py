@@ -29,8 +29,19 @@ WIDENED_ON_CUDA = _names(
 WIDENED_ONLY_BY_APEX = _names("std var grid_sample")
 """Apex ran these in fp32, no autocast does, and half precision changes their results."""
 
-LOWERED_ONLY_BY_AUTOCAST = _names("einsum multi_dot scaled_dot_product_attention vecdot")
-"""Apex left these in the dtype of their operands."""
+ONE_FACTOR = _names("affine_grid cov corrcoef matrix_power matrix_exp pinv pinverse")
+"""These make matrix products of their first argument."""
+
+LOWERED_ONLY_BY_AUTOCAST = ONE_FACTOR | _names(
+    "einsum multi_dot scaled_dot_product_attention vecdot spmm"
+)
+"""Apex left these in the dtype of their operands, since their products are made in C++."""
+
+MERGING = {
+    **dict.fromkeys(_names("index_add index_copy scatter scatter_add scatter_reduce"), 2),
+    **{"index_put": 1, "masked_scatter": 1, "lerp": 0},
+}
+"""These methods raise unless the argument in that place has the dtype of their tensor."""
 
 PRODUCTS_IN_PLACE = _names("addmm_ addmv_ addr_ addbmm_ baddbmm_")
 """Apex cast the factors to the dtype of the result. Autocast leaves in-place ops alone."""

@@ -8,34 +8,82 @@ from ..gradients.events import Act, Event
 from ..gradients.order import Order
 from ..gradients.protocol import Grads, Outcome
 from ..obstacle import Obstacle
-from ..python.syntax import branches, find, loops_around, within
+from ..python.modules import text_of
+from ..python.syntax import branches, find, loops_around, receiver, within
 from .early_readers import sets_gradients
 
 _CLEARING = (Act.ZERO, Act.MAYBE_ZERO)
 
 
-def check_zeroing(order: Order) -> None:
-    """Gradients that survive a step were true values, and would be added to scaled ones."""
-    for step in order.of(Act.STEP):
-        repeats = any(loops_around(site) for site in order.sites(step.node))
-        for slot in step.slots:
-            later = order.after(step, slot, Act.BACKWARD)
-            zeroings = [event for event in later if event.act in _CLEARING]
-            if zeroings and all(_is_rarer(event.node, step.node) for event in zeroings):
-                message = (
-                    "the gradients are cleared less often than this step runs, so unscaled ones"
-                    " would be added to scaled ones; call `zero_grad()` after each step"
-                )
-                raise Obstacle(codes.GRADIENT_ORDER, step.node, message)
-            is_cleared = zeroings or any(
-                e.act in _CLEARING for e in order.after(step, slot, Act.STEP)
-            )
-            if repeats and not is_cleared and any(e.act is Act.BACKWARD for e in later):
-                message = (
-                    "the gradients are not cleared after this step, so unscaled ones would be"
-                    " added to scaled ones; call `zero_grad()`"
-                )
-                raise Obstacle(codes.GRADIENT_ORDER, step.node, message)
+def check_zeroing(order: Order, steps: list[Event]) -> Iterator[Event]:
+    """Gradients that survive a step were true values, and would be added to scaled ones.
+
+    It raises if some do, and gives the steps after which that cannot be ruled out.
+    """
+    for step, slot in ((each, slot) for each in steps for slot in each.slots):
+        first = order.after(step, slot, *_CLEARING, Act.BACKWARD)
+        soon = [event for event in first if event.act in _CLEARING]
+        met = [e for e in first if e.act is Act.BACKWARD and _is_applied(order, e, slot)]
+        clearings = [e for e in order.after(step, slot, Act.STEP) if e.act in _CLEARING]
+        if met and _is_never_cleared(order, step, slot, met, soon):
+            raise _uncleared(step, "the gradients are not cleared after this step")
+        if met and soon and _is_cleared_too_rarely(order, step, met, soon):
+            raise _uncleared(step, "the gradients are cleared less often than this step runs")
+        owners = [receiver(event.node, "zero_grad") for event in clearings]
+        models = [each for each in owners if each and not order.events.slots(each)]
+        if models and len(models) == len(owners):
+            for optimizer in order.events.optimizers[slot]:
+                for left in order.events.setup.optimizers.beside(optimizer, models):
+                    raise _uncleared(step, f"the gradients of `{text_of(left)}` are not cleared")
+        if met or (models and all(event.act is Act.MAYBE_ZERO for event in clearings)):
+            yield step
+
+
+def _uncleared(step: Event, fault: str) -> Obstacle:
+    message = (
+        f"{fault}, so unscaled ones would be added to scaled ones; call the optimizer's"
+        " `zero_grad()` after each step"
+    )
+    return Obstacle(codes.GRADIENT_ORDER, step.node, message)
+
+
+def _is_applied(order: Order, backward: Event, slot: int) -> bool:
+    return any(e.act is Act.STEP for e in order.after(backward, slot, *_CLEARING, Act.STEP))
+
+
+def _is_never_cleared(
+    order: Order, step: Event, slot: int, met: list[Event], clearings: list[Event]
+) -> bool:
+    """On any path to one of these backward passes. A framework may clear between its calls."""
+    prepared = {e for each in clearings for e in order.after(each, slot, Act.BACKWARD)}
+    repeats = any(loops_around(site) for site in order.sites(step.node))
+    return repeats and not prepared.issuperset(met)
+
+
+def _is_cleared_too_rarely(
+    order: Order, step: Event, met: list[Event], clearings: list[Event]
+) -> bool:
+    """Outside a loop that steps in each round, or in only some of those rounds."""
+    backwards, cleared = (
+        [s for e in kind for s in order.sites(e.node)] for kind in (met, clearings)
+    )
+    for site in order.sites(step.node):
+        for loop in loops_around(site):
+            signs = _signs_within(loop, site)
+            steps_once = signs & {ast.Eq, ast.GtE} and ast.Mod not in signs
+            if steps_once or find(ast.Break, loop) or not any(within(b, loop) for b in backwards):
+                continue
+            inside = [_signs_within(loop, each) for each in cleared if within(each, loop)]
+            always_steps = not (signs or find(ast.Continue, loop))
+            if all(always_steps and ast.Mod in each for each in inside):
+                return True
+    return False
+
+
+def _signs_within(loop: ast.AST, node: ast.AST) -> set[type]:
+    """The kinds of syntax in the tests on the way from the top of a loop to the node."""
+    tests = [branch.test for branch, _ in branches(node) if within(branch, loop)]
+    return set(map(type, find(ast.AST, *tests)))
 
 
 def preset_gradients(order: Order, outcome: Outcome, scaled_steps: list[Event]) -> Iterator[Event]:
@@ -54,15 +102,3 @@ def preset_gradients(order: Order, outcome: Outcome, scaled_steps: list[Event]) 
                     " the loss that is scaled"
                 )
                 raise Obstacle(codes.GRADIENT_ORDER, event.node, message)
-
-
-def _is_rarer(zeroing: ast.AST, step: ast.AST) -> bool:
-    """`if i % k == 0: zero_grad()` beside a step that every round of the loop takes."""
-    loops = loops_around(step)
-    if not loops or loops[:1] != loops_around(zeroing)[:1] or find(ast.Continue, loops[0]):
-        return False
-    step_tests, tests = (
-        [branch.test for branch, _ in branches(node) if within(branch, loops[0])]
-        for node in (step, zeroing)
-    )
-    return not step_tests and bool(find(ast.Mod, *tests))

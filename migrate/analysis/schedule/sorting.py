@@ -62,6 +62,8 @@ class Schedule:
     """Stepless backward passes after which the optimizer goes to code that we cannot see."""
     assumed: list[Escape] = field(default_factory=list)
     """Unknown code that may run on scaled gradients, with nothing trained within its reach."""
+    assumed_cleared: list[Event] = field(default_factory=list)
+    """Steps whose gradients are not shown to be cleared on every path."""
     suspects: list[Escape] = field(default_factory=list)
     """Unknown code that has the model within its reach, and so gets one of the blocks."""
     marks: Marks = field(default_factory=dict)
@@ -117,7 +119,7 @@ class _Sorter:
             for backward in plan.stepless
             if unscaling.isdisjoint(e.node for e in self._until_applied(backward, backward.slots))
         ]
-        check_zeroing(self.order)
+        plan.assumed_cleared = list(check_zeroing(self.order, plan.steps))
         return plan
 
     def _check_all_reached(self, plan: Schedule) -> None:

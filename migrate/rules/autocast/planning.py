@@ -98,7 +98,7 @@ def _restore_casts(
         op_differences.widen_on_the_way_to_numpy(context, widener, coverage)
     widener.finish(coverage)
     restore_casts_in_backward(context)
-    fix_mixed_dtypes(context)
+    fix_mixed_dtypes(context, widener.precision)
 
 
 def _no_pass_found(context: Context, coverage: Coverage) -> None:

@@ -2,16 +2,17 @@
 
 import ast
 from collections import Counter
+from collections.abc import Iterator
 
 from ... import codes
 from ...analysis.dtypes.callees import dtype_donor
 from ...analysis.dtypes.precision import Precision
-from ...analysis.dtypes.torch_ops import WIDENED_ON_CUDA
+from ...analysis.dtypes.torch_ops import LOWERED, LOWERED_ONLY_BY_AUTOCAST, WIDENED_ON_CUDA
 from ...analysis.forward.coverage import Coverage
-from ...analysis.python.bindings import sole_value
+from ...analysis.python.bindings import reaching, sole_value
 from ...analysis.python.flow import is_self
 from ...analysis.python.modules import Module, Scope, module_of, place, scope_of
-from ...analysis.python.syntax import last_name, parent, receiver
+from ...analysis.python.syntax import call_of, last_name, parent, receiver, unique
 from ...sources.nodes import walk
 from ..context import Context
 from .fp32_blocks import is_protected, protect
@@ -19,16 +20,17 @@ from .mixed_dtypes import is_below_half
 from .op_differences import factors_of, is_changed, is_editable
 from .widening import Widener
 
+_IMPORTED_FROM_TORCH = r"from torch[\w.]* import\b[\w ,(]*\b{}\b"
 _FEW = 3
 """Up to so many products in a file are all kept in fp32."""
 
 
 def keep_fp32_products(context: Context, widener: Widener, coverage: Coverage) -> None:
     """A product is left to autocast if it ran in half precision, or is one of many layers."""
-    names = context.program.products_left_alone
+    products = context.program.calls_named(*context.program.products_left_alone)
     changed = [
         call
-        for call in sorted(context.program.calls_named(*names), key=place)
+        for call in sorted([*products, *_unpatched_products(context)], key=place)
         if not is_protected(call) and is_changed(context, coverage, call)
         if call not in context.unused_classes
     ]
@@ -58,6 +60,20 @@ def keep_fp32_products(context: Context, widener: Widener, coverage: Coverage) -
                 widener.widen(factor, is_tensor=True)
         message = f"Apex did not cast this `{last_name(call.func)}`, so autocast is off for it"
         context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", call, message)
+
+
+def _unpatched_products(context: Context) -> Iterator[ast.Call]:
+    """Apex replaced attributes of `torch` and `F`, and so missed other routes to the same ops."""
+    names = LOWERED - LOWERED_ONLY_BY_AUTOCAST
+    modules = context.program.modules_with("sparse", "linalg", pattern=r"\b{}\.(mm|addmm|matmul)\(")
+    modules += context.program.modules_with(*names, pattern=_IMPORTED_FROM_TORCH)
+    for module in unique(modules):
+        for call in filter(None, (call_of(m) for name in names for m in module.mentions(name))):
+            bindings = reaching(call.func) if isinstance(call.func, ast.Name) else []
+            is_early = any(isinstance(b, ast.alias) and not scope_of(b).outer for b in bindings)
+            origins = context.flow.externals(call.func)
+            if is_early or any(x.startswith(("torch.sparse.", "torch.linalg.")) for x in origins):
+                yield call
 
 
 def _may_be_fp32(context: Context, from_layers: Precision, call: ast.Call) -> bool:

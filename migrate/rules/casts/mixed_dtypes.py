@@ -1,30 +1,37 @@
 """Code in the network that raises once autocast picks other dtypes than Apex did."""
 
 import ast
+from collections.abc import Iterator
 
 from ... import codes
+from ...analysis.dtypes.callees import dtype_donor
+from ...analysis.dtypes.precision import Precision
 from ...analysis.dtypes.tensors import may_be_a_tensor_index
-from ...analysis.dtypes.torch_ops import LOWERED, LOWERED_ONLY_BY_AUTOCAST
+from ...analysis.dtypes.torch_ops import (
+    KEEPS_THE_TENSOR,
+    LOWERED_ONLY_BY_AUTOCAST,
+    MERGING,
+    WIDENED_ON_CUDA,
+)
 from ...analysis.project.reexports import files_in_use
 from ...analysis.python import values as v
-from ...analysis.python.bindings import sole_value
-from ...analysis.python.flow import is_self
+from ...analysis.python.bindings import assigned_value, reaching, sole_value
 from ...analysis.python.modules import Module, module_of, scope_of, text_of
 from ...analysis.python.syntax import (
     argument,
+    branches,
     call_of,
     constant,
     dotted,
     find,
     last_name,
-    parent,
     receiver,
-    root_name,
+    same,
     unique,
-    unparse,
+    within,
 )
 from ..context import Context
-from .op_differences import is_editable
+from .op_differences import is_editable, tensors_among
 
 _HALF_MAX = 65504
 _NEWLY_CAST = LOWERED_ONLY_BY_AUTOCAST | {"softmax", "log_softmax", "logsumexp", "gelu"}
@@ -33,16 +40,25 @@ _BUFFERS = {"zeros", "empty", "ones", "full", "clone"}
 _BUFFERS |= {"zeros_like", "empty_like", "new_zeros", "new_empty"}
 
 
-def fix_mixed_dtypes(context: Context) -> None:
-    halves_weights = any(i.halves_weights for i in context.setup.initializes)
+def fix_mixed_dtypes(context: Context, precision: Precision) -> None:
     files = model_files(context, "einsum")
     if not context.project.files_with("register_half_function"):
         for module in unique([*files, *context.program.modules_with("einsum")]):
             _limit_masks(context, module)
-    for module in files:
-        _cast_indexed_writes(context, module, halves_weights)
-    if halves_weights:
-        _limit_masks_of_the_weights_dtype(context)
+    if halves_weights := any(i.halves_weights for i in context.setup.initializes):
+        _limit_masks_of_another_dtype(context, precision)
+        files = unique([*files, *context.program.modules_with("forward", pattern=r"def {}\(")])
+    for write, target, value in (each for m in files for each in _strict_writes(context, m)):
+        if not is_editable(context, write) or _is_matched(target, value):
+            continue
+        is_changed = any(_follows_a_new_cast(context, each) for each in (target, value))
+        # At O2 all was half precision inside the model, and now only what autocast lowers is.
+        has_half = halves_weights and any(map(precision.may_be_half, (target, value)))
+        is_tensor = isinstance(write, ast.Call) or _is_tensor(context, precision, value)
+        if is_tensor and precision.casts.may_be_cast(write) and (is_changed or has_half):
+            context.edits.call_method(value, f".to({text_of(target)}.dtype)")
+            message = "the value is now cast to the dtype of the tensor that it is written into"
+            context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", write, message)
 
 
 def model_files(context: Context, word: str) -> list[Module]:
@@ -81,13 +97,15 @@ def _limit(context: Context, fill: ast.expr, scores: ast.expr, reason: str) -> N
     context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", fill, message)
 
 
-def _limit_masks_of_the_weights_dtype(context: Context) -> None:
-    """`finfo(self.weight.dtype).min` fitted half scores only while the weights were half."""
+def _limit_masks_of_another_dtype(context: Context, precision: Precision) -> None:
+    """`finfo(x.dtype).min` fitted half scores only while the weights and inputs were half."""
     for call in context.program.calls_named("masked_fill", "masked_fill_"):
         scores, fill = receiver(call), argument(call, 1, "value")
-        if scores is None or fill is None or not _follows_the_weights(fill):
+        if scores is None or fill is None or not precision.cannot_rule_out_half(scores):
             continue
-        message = "this follows the dtype of the weights, which are now fp32"
+        if all(same(sole_value(each), sole_value(scores)) for each in _dtype_owners(fill)):
+            continue
+        message = "this follows the dtype of weights or inputs, which are now fp32"
         if dotted(scores) and context.project.tree.is_target(module_of(call).path):
             _limit(context, fill, scores, message)
         else:
@@ -95,40 +113,96 @@ def _limit_masks_of_the_weights_dtype(context: Context) -> None:
             context.plan.note(codes.HALF_OUTPUTS, fill, message)
 
 
-def _follows_the_weights(fill: ast.expr) -> bool:
-    parts = [sole_value(fill), *map(sole_value, find(ast.Name, sole_value(fill)))]
-    owners = (each.value for each in find(ast.Attribute, *parts) if each.attr == "dtype")
-    return any(
-        is_self(root_name(owner) or owner) or "parameters" in unparse(owner) for owner in owners
-    )
+def _dtype_owners(fill: ast.expr) -> list[ast.expr]:
+    """The tensors whose dtype a number is computed from, or chosen by."""
+    parts, owners = [fill], []
+    for part in parts:
+        own = [each.value for each in find(ast.Attribute, part) if each.attr == "dtype"]
+        owners += own
+        names = (name for name in find(ast.Name, part) if name not in find(ast.Name, *own))
+        for binding in (each for name in names for each in reaching(name)):
+            tests = [b.test for b, _ in branches(binding) if not within(fill, b)]
+            parts += [x for x in (assigned_value(binding), *tests) if x and x not in parts]
+    return owners
 
 
-def _cast_indexed_writes(context: Context, module: Module, halves_weights: bool) -> None:
-    """`out[mask] = layer(x)`: unlike a slice, an index tensor needs both sides in one dtype."""
-    for name in (n for names in module.names.values() for n in names):
-        target = parent(name)
-        write = (
-            parent(target) if isinstance(target, ast.Subscript) and target.value is name else None
-        )
-        if not (
-            isinstance(write, ast.Assign)
-            and isinstance(target, ast.Subscript)
-            and write.targets == [target]
-        ):
-            continue
-        buffer, value = sole_value(name), sole_value(write.value)
-        if not (
-            isinstance(buffer, ast.Call)
-            and isinstance(value, ast.Call)
-            and last_name(buffer.func) in _BUFFERS
-        ):
-            continue
-        is_layer = dotted(receiver(value) or value) == "self" or last_name(value.func) in LOWERED
-        changes = last_name(value.func) in _NEWLY_CAST or (halves_weights and is_layer)
-        is_tensor = (
-            context.passes.callees.is_torch_op(buffer) and scope_of(name).owner_class is not None
-        )
-        if changes and is_tensor and may_be_a_tensor_index(target.slice):
-            context.edits.call_method(write.value, f".to({name.id}.dtype)")
-            message = "the value is now cast to the dtype of the tensor that it is written into"
-            context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", write, message)
+def _strict_writes(
+    context: Context, module: Module
+) -> Iterator[tuple[ast.AST, ast.expr, ast.expr]]:
+    """`out[mask] = x` and `out.index_add_(0, i, x)` need both in one dtype, unlike a slice."""
+    callees = context.passes.callees
+    for scope in module.scopes:
+        for write in find(ast.Assign, *scope.body):
+            item = write.targets[0]
+            if isinstance(item, ast.Subscript) and may_be_a_tensor_index(item.slice):
+                is_plain = dotted(item.value) and len(write.targets) == 1
+                if is_plain and _is_buffer(context, item.value):
+                    yield write, item.value, write.value
+        for call in scope.calls:
+            place = MERGING.get(last_name(call.func).rstrip("_"))
+            target = callees.operand_of(call) if place is not None else None
+            if target and dotted(like := _made_like(target)) and callees.is_torch_op(call):
+                others = [each for each in call.args if each is not target]
+                yield from ((call, like, each) for each in tensors_among(others[place:][:1]))
+
+
+def _made_like(tensor: ast.expr) -> ast.expr:
+    """`x` in `torch.zeros_like(x)` and `x.new_zeros(n)`, or else the tensor itself."""
+    if not isinstance(tensor, ast.Call) or last_name(tensor.func) not in _BUFFERS:
+        return tensor
+    if argument(tensor, None, "dtype"):
+        return dtype_donor(tensor) or tensor
+    name = last_name(tensor.func)
+    like = argument(tensor, 0) if name.endswith("_like") else receiver(tensor, "clone", "new_zeros")
+    return like or tensor
+
+
+def _is_buffer(context: Context, target: ast.expr) -> bool:
+    """A tensor that is there to be written into, unlike a list or a dict."""
+    made = sole_value(target)
+    if isinstance(made, ast.Call) and last_name(made.func) in _BUFFERS:
+        return context.passes.callees.is_torch_op(made)
+    registrations = filter(None, map(call_of, module_of(target).mentions("register_buffer")))
+    names = {f"self.{constant(argument(call, 0, 'name'))}" for call in registrations}
+    return dotted(made) in names or context.tensors.is_tensor(made)
+
+
+def _is_tensor(context: Context, precision: Precision, value: ast.expr) -> bool:
+    makers = context.flow.makers(context.flow.values(value))
+    is_parameter = bool(makers) and all(each.endswith(".Parameter") for each in makers)
+    return is_parameter or precision.may_be_half(value) or context.tensors.is_tensor(value)
+
+
+def _is_matched(target: ast.expr, value: ast.expr) -> bool:
+    """The value is a part of the target, or one of the two was given the other's dtype."""
+    made, like = sole_value(value), _made_like(sole_value(target))
+    donor = dtype_donor(made) if isinstance(made, ast.Call) else None
+    source = donor or (value.value if isinstance(value, ast.Subscript) else value)
+    return same(source, target) or same(source, like)
+
+
+def _follows_a_new_cast(context: Context, value: ast.expr) -> bool:
+    """Whether it has its dtype from an op that Apex and autocast treat differently."""
+    callees, pending = context.passes.callees, [value]
+    for node in pending:
+        found: list[ast.expr | None] = []
+        if isinstance(node, ast.Name):
+            found += map(assigned_value, reaching(node))
+        elif isinstance(node, ast.BinOp):
+            found += [node.left, node.right]
+        elif isinstance(node, ast.Subscript):
+            found.append(node.value)
+        elif isinstance(node, ast.Call):
+            name, flow = last_name(node.func), context.flow
+            # `F.softmax(x)` ran in fp32 under Apex too, unlike `x.softmax()`.
+            is_same = "softmax" in name and any(
+                ".nn." in each for each in flow.externals(node.func)
+            )
+            if (name in _NEWLY_CAST and not is_same) or "torch.nn.GELU" in flow.makers(
+                flow.values(node.func)
+            ):
+                return True
+            is_kept = name in KEEPS_THE_TENSOR - WIDENED_ON_CUDA
+            found += [callees.operand_of(node)] if is_kept else []
+        pending += [each for each in found if each and each not in pending]
+    return False

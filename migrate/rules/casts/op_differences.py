@@ -7,6 +7,7 @@ from ... import codes
 from ...analysis.dtypes.half_uses import HalfUses
 from ...analysis.dtypes.torch_ops import (
     LOWERED,
+    ONE_FACTOR,
     PRODUCTS_IN_PLACE,
     WIDENED_ON_CUDA,
     WIDENED_ONLY_BY_APEX,
@@ -124,7 +125,8 @@ def _products_in_place(context: Context) -> Iterator[tuple[ast.Call, ast.expr, l
 
 
 def factors_of(call: ast.Call) -> list[ast.expr]:
-    given = call.args[1:] if last_name(call.func) == "einsum" else call.args[:3]
+    name = last_name(call.func)
+    given = call.args[1:] if name == "einsum" else call.args[: 1 if name in ONE_FACTOR else 3]
     return tensors_among(
         given[0].elts if given and isinstance(given[0], ast.List | ast.Tuple) else given
     )

@@ -214,7 +214,17 @@ def _is_selection(source: ast.expr) -> bool:
     )
 
 
-def note_assumptions(context: Context, assumed: list[Escape]) -> None:
+def note_assumptions(context: Context, schedule: Schedule) -> None:
+    for step in schedule.assumed_cleared[:1]:
+        message = (
+            "all of this optimizer's gradients are assumed to be cleared between this step and the"
+            " next backward pass. Any that are not used to add up, and now vanish"
+        )
+        context.plan.note(codes.ASSUMED_CLEARED, step.node, message)
+    _note_unknown_calls(context, schedule.assumed)
+
+
+def _note_unknown_calls(context: Context, assumed: list[Escape]) -> None:
     """One note for the setup. The code nearest to the backward pass comes first."""
     training = {module_of(call) for call in context.events.scale_losses}
     ordered = sorted(assumed, key=lambda e: (module_of(e.node) not in training, place(e.node)))

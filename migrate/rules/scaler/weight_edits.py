@@ -1,0 +1,70 @@
+"""At O2 a step copied the master weights over the model's, and so undid edits to those."""
+
+import ast
+
+from ... import codes
+from ...analysis.python import values as v
+from ...analysis.python.modules import place, scope_of
+from ...analysis.python.syntax import (
+    call_of,
+    last_name,
+    loops_around,
+    parent,
+    receiver,
+    unique,
+)
+from ..context import Context
+
+_NO_EDITS = ("requires_grad_", "detach_", "share_memory_")
+
+
+def note_weight_edits(context: Context) -> None:
+    if not any(i.halves_weights and "O2" in i.usual_levels for i in context.setup.initializes):
+        return
+    loops = _loops_over(context, [*context.events.scale_losses])
+    loops -= _loops_over(context, [i.call for i in context.setup.initializes])
+    modules = unique(scope.module for scope in context.activity.scopes)
+    edits = [
+        attribute
+        for module in modules
+        for attributes in module.attributes.values()
+        for attribute in attributes
+        if _is_an_edit(attribute) and context.activity.covers(attribute)
+        if _is_trained(context, attribute) and loops & _loops_over(context, [attribute])
+    ]
+    if edits:
+        message = "at O2 the next step undid this change to the weights, and now it lasts"
+        context.plan.note(codes.WEIGHT_EDITS_LAST, min(edits, key=place), message)
+
+
+def _is_an_edit(attribute: ast.Attribute) -> bool:
+    name = attribute.attr
+    if name == "data":
+        above = parent(attribute)
+        written = above if isinstance(above, ast.Subscript) else attribute
+        return isinstance(written.ctx, ast.Store)
+    is_in_place = name.endswith("_") and not name.startswith("_") and name not in _NO_EDITS
+    return bool(call_of(attribute)) and (is_in_place or name == "load_state_dict")
+
+
+def _is_trained(context: Context, edit: ast.Attribute) -> bool:
+    edited = edit.value
+    if isinstance(edited, ast.Attribute) and edited.attr == "data":
+        edited = edited.value
+    if edit.attr == "load_state_dict":
+        return bool(context.events.owners.trainers_of(edited))
+    if isinstance(edited, ast.Attribute):
+        return last_name(edited) == "weight" and context.passes.is_part_of_model(edited.value)
+    origins = map(v.origin, context.flow.values(edited))
+    calls = (each.call for each in origins if isinstance(each, v.Returned))
+    owners = filter(None, (receiver(call, "parameters", "named_parameters") for call in calls))
+    return any(map(context.events.owners.trainers_of, owners))
+
+
+def _loops_over(context: Context, nodes: list[ast.AST]) -> set[ast.AST]:
+    """Those around the nodes, and around the calls that lead to them."""
+    for node in nodes:
+        scope = scope_of(node)
+        callers = context.flow.calls.callers(scope) if scope.outer else []
+        nodes += [site.call for site in callers if site.call not in nodes]
+    return {loop for node in nodes for loop in loops_around(node)}
