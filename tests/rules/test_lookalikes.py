@@ -29,6 +29,7 @@ with torch.no_grad():
     {evaluation}
 """
 NETS = """\
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -77,6 +78,13 @@ class Holder(nn.Module):
 class Entropy(nn.Module):
     def forward(self, x):
         return F.binary_cross_entropy(torch.sigmoid(x.float()), torch.ones(4, 4).cuda())
+
+
+class Tabulating(nn.Linear):
+    def forward(self, x):
+        table = np.ones((4, 4))
+        self.table = torch.from_numpy(np.eye(4)) @ table
+        return super().forward(x)
 
 
 class Mixing(nn.Linear):
@@ -147,6 +155,15 @@ CASES = {
         }
         for model in ("nets.Holder(part)", "nn.Sequential(nn.Linear(4, 4), part)")
     },
+    "a product of float64 and an array": {
+        "model": "nets.Tabulating(4, 4)",
+        "level": "O2",
+        "evaluation": "print(model(x).sum().item())",
+    },
+    "a function that a star import brings in place of its namesake": {
+        "before": "from metrics import *\nif sys.argv[1:]:\n    from other import energy",
+        "evaluation": "print(energy(model(x)))",
+    },
     "an output that is changed in place": {
         "level": "O2",
         "evaluation": "print(model(x).mul_(1e6).std().item())",
@@ -168,6 +185,7 @@ CASES = {
         "evaluation": "print(model(x).abs().sum().item())",
     },
 }
+ENERGY = "def energy(y):\n    return ((1000 * y.cpu().numpy()) ** 2).sum()\n"
 SAVE = """\
 import torch, nets
 torch.save(nets.Attention(), 'teacher.pt')
@@ -183,6 +201,7 @@ def numbers(folder, **how):
 def test_it_prints_what_it_did_under_apex(case, tmp_path):
     script = PROGRAM.format(**USUAL | CASES[case])
     write_files(tmp_path, {"train.py": script, "nets.py": NETS, "save.py": SAVE})
+    write_files(tmp_path, {"metrics.py": ENERGY, "other.py": ENERGY})
     run_program(tmp_path, "save.py")
     before = numbers(tmp_path, redirect_apex=True)
 
@@ -273,6 +292,29 @@ def test_a_numeric_option_may_still_ask_for_a_dynamic_scale(parsing, tmp_path):
     script = migrated({"train.py": SCALING.format(parsing)}).texts["train.py"]
     write_files(tmp_path, {"train.py": script + "print(scaler.get_growth_factor())\n"})
     assert numbers(tmp_path) == [2]
+
+
+COUNTING_DOWN = """\
+import sys
+import torch
+from apex import amp
+
+model = torch.nn.Linear(4, 4).cuda()
+model.register_forward_hook(lambda layer, given, out: print(out.element_size()))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+level = int(sys.argv[1])
+if level > 0:
+    level -= 1
+    model, optimizer = amp.initialize(model, optimizer, opt_level=f"O{level}")
+with amp.scale_loss(model(torch.ones(4).cuda()).mean(), optimizer) as scaled:
+    scaled.backward()
+"""
+
+
+def test_a_level_that_changes_after_its_test_may_be_o0(tmp_path):
+    write_files(tmp_path, {"train.py": COUNTING_DOWN})
+    rewrite(tmp_path)
+    assert numbers(tmp_path, args=[1]) + numbers(tmp_path, args=[2]) == [4, 2]
 
 
 SEEDING = """\

@@ -149,7 +149,7 @@ class Program:
 
     def _may_mean(self, mention: ast.Name | ast.Attribute, function: Function) -> bool:
         """Not if it is a local variable, or a namesake in a module of another name."""
-        if not isinstance(parent(function), ast.Module):
+        if not isinstance(parent(function), ast.Module) or module_of(mention).star_imports:
             return True
         home = scope_of(mention).lookup(mention.id) if isinstance(mention, ast.Name) else None
         if home and isinstance(home.node, Function):

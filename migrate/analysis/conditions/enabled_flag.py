@@ -59,6 +59,12 @@ class Flags:
             any(_contradicts(g, t) for g in around for t, _ in terms) for terms in flag
         )
 
+    def in_own_function(self, node: ast.AST) -> list[Terms]:
+        """For an `initialize` above it to have run. One elsewhere may have run too."""
+        own = (i for i in self.setup.initializes if i.scope is scope_of(node))
+        found = (self._condition(i, node) for i in own if self.setup.activities[i].covers(node))
+        return simplified([each.terms for each in found if each.is_whole and each.terms])
+
     def _find(self, node: ast.AST) -> list[Terms] | NoFlag:
         if not self.facts.activity.owns(scope_of(node)):
             return NoFlag.OUT_OF_REACH

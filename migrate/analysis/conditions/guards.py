@@ -24,6 +24,7 @@ from ..python.syntax import (
     parent,
     receiver,
     same,
+    targets_in,
     unparse,
     within,
 )
@@ -198,8 +199,10 @@ class Guards:
     def _rules_out_o0(self, initialize: Initialize) -> bool:
         """`f"O{n}"` under `if n > 0`."""
         number = re.fullmatch(r"f'O\{([\w.]+)\}'", unparse(initialize.options["opt_level"]))
-        tests = map(unparse, self.around(initialize.call)) if number else ()
-        return bool(number and {f"{number[1]} > 0", f"{number[1]} >= 1"}.intersection(tests))
+        name, call = number[1] if number else "", initialize.call
+        tests = [t for t in self.around(call) if unparse(t) in (f"{name} > 0", f"{name} >= 1")]
+        stores = (t for branch, _ in branches(call) for t in targets_in(branch))
+        return bool(tests) and name not in map(unparse, stores)
 
     def truth_when_on(self, test: ast.expr) -> bool | None:
         """What a test gives whenever the setup's scaler is enabled."""

@@ -68,7 +68,7 @@ def faults_in(
             with suppress(UnreadableSource, SyntaxError):
                 olds[path] = olds.get(path) or old(path)
         words = ApexWords(olds.values(), replaces_kernels)
-        retired = retired_arguments(list(versions.values()))
+        retired, flags = retired_arguments(list(versions.values())), words.questions | words.apex
         return {
             path: fault
             for path, (before, *drafts, after) in versions.items()
@@ -83,7 +83,7 @@ def faults_in(
                     if upgraded_lines is None
                     else unreported_change(whole[path][0], news[path], upgraded_lines[path])
                 )
-                or (drafts and changed_by_tidying(drafts[0], after, words.questions, retired))
+                or (drafts and changed_by_tidying(drafts[0], after, flags, retired))
             )
         }
 

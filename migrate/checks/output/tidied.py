@@ -13,6 +13,8 @@ from .apex_words import words_in
 from .scopes import Owner, own_nodes, scopes_of
 from .statements import alike, callees_in, only_asks, parts_of, words_of
 
+_WITHOUT_STEP = ast.Import | ast.ImportFrom | ast.Global | ast.Pass
+
 
 @dataclass(eq=False)
 class _Step:
@@ -27,7 +29,7 @@ class _Step:
 def changed_by_tidying(
     old: ast.Module, new: ast.Module, flags: Collection[str], retired: dict[ast.AST, set[str]]
 ) -> str | None:
-    """`flags` say whether Apex is there, and `retired` are arguments whose parameters have gone."""
+    """`flags` hold Apex or say whether it is there, and `retired` are arguments that have gone."""
     scopes = dict(scopes_of(new))
     changed = {f".{word}" for word in set(words_in(old)) - set(words_in(new))}
     imports = [n for n in (*walk(old), *walk(new)) if isinstance(n, ast.Import | ast.ImportFrom)]
@@ -105,15 +107,18 @@ class _Paths:
         """An import, a text, or what makes or takes apart a value or an optimizer that is gone."""
         if not isinstance(statement, ast.Assign | ast.Assert):
             is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-            return is_text or isinstance(statement, ast.Import | ast.ImportFrom | ast.Pass)
+            return is_text or isinstance(statement, _WITHOUT_STEP)
         if isinstance(statement, ast.Assert):
             return only_asks(statement) and self._reads_changed(statement.test)
         targets = {getattr(t, "id", "." + getattr(t, "attr", "")) for t in statement.targets}
         if targets <= self.changed:
             callees = callees_in(statement)
             return only_asks(statement) or (len(callees) == 2 and "parameters" in callees)
-        if isinstance(statement.value, ast.Constant):
-            return all(name in self.flags for name in targets)
+        if isinstance(statement.value, ast.Constant) or words_of(statement.value) == {
+            "torch",
+            "amp",
+        }:
+            return all(name.lstrip(".") in self.flags for name in targets)
         is_taken_apart = isinstance(statement.value, ast.Subscript) or targets == {"."}
         return is_taken_apart and only_asks(statement) and self._reads_changed(statement.value)
 

@@ -69,24 +69,23 @@ def correct_messages(
             elif guard and not any(map(does_work, [*guard.body, *guard.orelse])):
                 if tried <= imports.moved - imports.optional:
                     edits.remove(statement)  # It said that the import had worked.
-            elif (
-                _ANNOUNCES.search(text)
-                and not _SAYS_MORE.search(text)
-                and _is_beside(statement, own)
-                and not_native.isdisjoint(own)
-            ):
-                edits.replace(sentence, in_terms_of_torch(text))
+            elif _ANNOUNCES.search(text) and not _SAYS_MORE.search(text):
+                meant = _beside(statement, own)
+                if meant and not_native.isdisjoint(meant):
+                    edits.replace(sentence, in_terms_of_torch(text))
 
 
 def in_terms_of_torch(text: str) -> str:
     return _APEX.sub(lambda found: _IN_TORCH[(found["part"] or "")[1:].lower()], text)
 
 
-def _is_beside(statement: ast.stmt, uses: list[Reference]) -> bool:
+def _beside(statement: ast.stmt, uses: list[Reference]) -> list[Reference]:
     """Further off, an apex may be that of a lung or a cone."""
+    while isinstance(above := parent(statement), ast.If) and above.body == [statement]:
+        statement = above  # `if rank == 0:`
     block = block_of(statement)
     near = block[max(block.index(statement) - 2, 0) : block.index(statement) + 3]
-    return any(within(use.node, each) for use in uses for each in near)
+    return [use for use in uses if any(within(use.node, each) for each in near)]
 
 
 def _is_part_of(statement: ast.stmt, guard: ast.Try) -> bool:

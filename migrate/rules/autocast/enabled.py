@@ -52,10 +52,20 @@ class Switches:
             return self._receive(scope)
         if self._can_fetch_scaler(node):
             return self._from_scaler(node)
+        if own := self._own_flag(node):
+            message = f"this pass runs in fp32 unless `{own}`, even after another `initialize`"
+            self.context.plan.note(codes.PASS_STAYS_FP32, node, message)
+            return own
         if self._marked_model.reaches(node):
             return self._marked_model.at(node)
         message = f"`{scope.name}` has no way to know whether mixed precision is on"
         raise Obstacle(codes.FORWARD_NOT_FOUND, node, message)
+
+    def _own_flag(self, node: ast.AST) -> str | None:
+        """Of an evaluation that starts Apex for itself."""
+        is_evaluation = self.home and not self.computes_loss(node)
+        own = self._flags.in_own_function(node) if is_evaluation else []
+        return self.context.spell.either(node, own) if own else None
 
     def flag_at(self, node: ast.AST) -> str | None:
         """The user's own condition, if it can be read there."""
@@ -96,6 +106,7 @@ class Switches:
         return bool(
             self.is_reachable(nodes[0])
             or self.pass_of_either_precision(nodes)
+            or self._own_flag(nodes[0])
             or (is_wanted and self._marked_model.reaches(nodes[0]))
         )
 

@@ -48,7 +48,7 @@ def narrow_float64_inputs(
 
 
 def _narrow_inside_networks(context: Context, precision: Precision, coverage: Coverage) -> None:
-    program = context.program
+    program, flow = context.program, context.flow
     conversions = float64_conversions(program)
     files = [*map(module_of, conversions), *model_files(context, "forward")] if conversions else []
     for node in (each for module in unique(files) for each in walk(module.tree)):
@@ -57,6 +57,8 @@ def _narrow_inside_networks(context: Context, precision: Precision, coverage: Co
         if not (wide and is_changed(context, coverage, node) and is_editable(context, node)):
             continue
         others = [each for each in factors if each not in wide]
+        if any(m.startswith("numpy.") for x in others for m in flow.makers(flow.values(x))):
+            continue  # NumPy computes this product.
         # Elsewhere, as in a transform of the data, the other factor may be an array.
         is_in_a_pass = coverage.in_region(node) or coverage.is_run_by_torch(scope_of(node))
         if not (is_in_a_pass or any(map(precision.may_be_half, others))):

@@ -97,7 +97,9 @@ def keep_explicit_fp32(
 
     def is_lowered(node: ast.AST) -> bool:
         if module_of(node) in model_files:
-            return not (coverage.is_outside(node) or is_protected(node))
+            return not (
+                coverage.is_outside(node) or is_protected(node) or node in context.unused_classes
+            )
         is_cast = is_changed(context, coverage, node) and not is_protected(node)
         return is_cast and is_editable(context, node)
 

@@ -24,6 +24,7 @@ _STAGES = (
     (branches.remove_repeated_tests, variables.remove_round_trips),
     (variables.remove_unread, parameters.retire_unread, imports.remove_repeated),
     (variables.rename_switch, imports.use_own_names),
+    (variables.spell_as_flag,),
     (imports.remove_unused,),
     (imports.defer_optional,),
 )

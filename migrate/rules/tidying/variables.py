@@ -17,8 +17,10 @@ from ...analysis.python.syntax import (
     find,
     is_pure,
     last_name,
+    parent,
     receiver,
     same,
+    start,
     statement_of,
     unparse,
 )
@@ -151,6 +153,25 @@ def _is_plain(setter: ast.stmt) -> bool:
     is_dict = isinstance(setter.value, ast.DictComp)
     binds_one = list(map(type, setter.targets)) == [ast.Name]
     return binds_one and (is_pure(setter) or bool(is_dict and only_lists))
+
+
+def spell_as_flag(draft: Draft) -> None:
+    """What held `amp` or None now only says which."""
+    new, old = draft.new, draft.old
+    if any(isinstance(parent(each), ast.Attribute) for each in new.names.get("amp", ())):
+        return
+    theirs = [*old.imports, *map(statement_of, old.attributes.get("amp", ()))]
+    stores = (statement_of(n) for n in new.attributes.get("amp", ()) if dotted(n) == "torch.amp")
+    for statement in (s for s in (*stores, *new.imports) if not any(same(s, t) for t in theirs)):
+        if isinstance(statement, ast.Assign) and dotted(statement.value) == "torch.amp":
+            draft.edits.replace(statement.value, "True")
+        elif unparse(statement) == "from torch import amp":
+            declared = [s for s in find(ast.Global, *scope_of(statement).body) if "amp" in s.names]
+            late = [each for each in declared if start(each) > start(statement)]
+            for each in late:  # An import may come before its `global`, and an assignment may not.
+                draft.edits.remove(each)
+            draft.edits.substitute(statement, *map(unparse, late), "amp = True")
+            return
 
 
 def rename_switch(draft: Draft) -> None:

@@ -30,7 +30,7 @@ _FILLER = frozenset(
 _OLD_TORCH = re.compile(r"(py)?torch version\W+1\.\d to switch between native amp and", re.I)
 _MANUAL = re.compile(rf"""(["']) ?See \w+ at {_ADDRESS}\.?\1""", re.I)
 _LEVELS = re.compile(r"(?:nvidia )?apex (?=amp opt)", re.I)
-_PRECISION = re.compile(r"mix(ed)?.precision", re.I)
+_PRECISION = re.compile(r"mix(ed)?.precision|apex sync\w* ?(bn|batch.?norm)", re.I)
 _STILL_HOLDS = re.compile(r"\bO[0-3]\b|level|amp\.\w+\(| = ", re.I)
 _COMPARES = re.compile(
     r"\b(or|not?|only|if|than|unlike|was|native|torch\S*|pytorch)\b|n't|install"

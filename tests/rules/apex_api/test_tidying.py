@@ -93,7 +93,7 @@ def test_scaler_answers_for_amp_only_if_they_agree(asked, level, goes):
     step = STEP.format(parameter="amp", test="amp is not None") + f"    seen.append({asked})\n"
     main = MAIN.format(given="amp").replace('"O1"', f'"O1" if torch.ones(1) < 0 else "{level}"')
     text = rewritten({"a.py": f"import torch{step}{main}{GUARD}"})["a.py"]
-    assert ("import amp" not in text) == goes
+    assert ("amp = True" not in text) == goes and "import amp" not in text
     assert run(text)["main"](True) == [torch.float16 if goes else torch.float32, False]
     assert run(text)["main"](False) == [torch.float32, True]
 
@@ -300,6 +300,57 @@ def test_trainer_keeps_nothing_that_only_served_apex(other, capsys):
 def test_a_private_flag_stays_if_a_base_out_of_sight_may_read_it(flag, bases, stays):
     source = TRAINER.replace("class Trainer", f"import library\nclass Trainer{bases}")
     assert (flag in rewritten({"a.py": source.replace("_use_apex", flag)})["a.py"]) == stays
+
+
+SAVING = """
+import torch
+
+def save(amp):
+    return "state" if amp else None
+
+def start(fast):
+    net, seen = torch.nn.Linear(2, 1), []
+    net.register_forward_hook(lambda m, _, out: seen.append(out.dtype))
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    if fast:
+        from apex import amp
+        net, opt = amp.initialize(net, opt, opt_level="O1")
+    else:
+        {declaration}
+        amp = None
+    loss = net(torch.ones(2)).sum() / 64
+    if fast:
+        with amp.scale_loss(loss, opt) as scaled:
+            scaled.backward()
+    else:
+        loss.backward()
+    opt.step()
+    return save(amp), seen
+"""
+
+
+@pytest.mark.parametrize("declaration", ["", "global amp"])
+def test_amp_that_is_only_tested_becomes_a_flag(declaration):
+    text = rewritten({"a.py": SAVING.format(declaration=declaration)})["a.py"]
+    start = run(text)["start"]
+    assert (start(True), start(False)) == (("state", [torch.half]), (None, [torch.float]))
+    assert "amp = True" in text and "import amp" not in text
+
+
+def test_a_message_of_the_first_process_no_longer_credits_apex():
+    source = """
+        import argparse
+        import apex
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--sync_bn", help="enabling apex sync BN.")
+
+        def prepare(model, rank):
+            if rank == 0:
+                print("using apex synced BN")
+            return apex.parallel.convert_syncbn_model(model)
+    """
+    text = rewritten({"a.py": source})["a.py"]
+    assert "using PyTorch synced BN" in text and "apex" not in text
 
 
 @pytest.mark.parametrize(
