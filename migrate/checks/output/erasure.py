@@ -155,7 +155,9 @@ class _Input:
                     for head, truth, arm in parts_of(statement)
                 ]
                 return [_Choice(arms, has_dead_arm=asks)]
-        if isinstance(statement, ast.Try) and any(apex_imports(statement)):
+        if isinstance(statement, ast.Try) and (
+            any(apex_imports(statement)) or not self.steps(statement.body, conditions)
+        ):
             return self.steps(statement.body + statement.orelse + statement.finalbody, conditions)
         parts = list(parts_of(statement))
         if not parts:

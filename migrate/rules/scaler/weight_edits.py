@@ -33,7 +33,10 @@ def note_weight_edits(context: Context) -> None:
         if _is_trained(context, attribute) and loops & _loops_over(context, [attribute])
     ]
     if edits:
-        message = "at O2 the next step undid this change to the weights, and now it lasts"
+        message = (
+            "if this runs between two steps, at O2 the second undid its change to the weights, and"
+            " now the change lasts"
+        )
         context.plan.note(codes.WEIGHT_EDITS_LAST, min(edits, key=place), message)
 
 
