@@ -279,6 +279,22 @@ ASSUMED_CLEARED = _code(
     another condition than the step, or on something that may hold only some of the parameters.
     Check that it clears them all after each step.""",
 )
+COPY_RUNS_ITSELF = _code(
+    "AMP218",
+    "copy-runs-itself",
+    """At O2 and O3, a `deepcopy` of the initialized model still ran the original's weights when it
+    was called. So an average of the weights, or a frozen teacher, silently was the live model. The
+    copy now runs its own weights, and its results will differ from those that you recorded.""",
+)
+STRAY_GRADIENTS = _code(
+    "AMP219",
+    "stray-gradients",
+    """This loss also gives gradients to a network whose optimizer `scale_loss` was not given, such
+    as the other half of a GAN, and they are not cleared before that optimizer's own backward pass.
+    Apex left them multiplied by the loss scale, so they outweighed the proper ones. They now count
+    about as much as without mixed precision. You probably want neither: call that optimizer's
+    `zero_grad()` just before its own backward pass.""",
+)
 SCALED_IN_BLOCK = _code(
     "AMP208",
     "scaled-in-block",

@@ -20,6 +20,7 @@ from ..rules.context import Context
 from ..rules.plan import Plan
 from ..rules.scaler import checkpoints as state
 from ..rules.scaler.branch_merging import merge_twins
+from ..rules.scaler.halved_models import note_copies, note_weight_edits
 from ..rules.scaler.initialize import check_initialize, is_always_off, rewrite_initializes
 from ..rules.scaler.optimizer_storage import OptimizerHome, SelfAndOptimizerHome
 from ..rules.scaler.orphans import drop_dead_scaler
@@ -27,7 +28,6 @@ from ..rules.scaler.readers import note_assumptions, rewrite_early_readers, rewr
 from ..rules.scaler.scale_loss import check_scale_loss, rewrite_backwards, rewrite_block
 from ..rules.scaler.steps import rewrite_steps
 from ..rules.scaler.storage import Home, LocalHome, Need, ParameterHome, SelfHome
-from ..rules.scaler.weight_edits import note_weight_edits
 
 
 def plan_native(setup: Setup, availability: Availability, options: Options) -> Plan:
@@ -45,6 +45,7 @@ def plan_native(setup: Setup, availability: Availability, options: Options) -> P
     _saved_state(context, home)
     if setup.initializes and not is_off:
         plan_autocast(context, schedule, home)
+        note_copies(context)
     elif not home:
         context.plan.summary = "written in plain torch; nothing here needs autocast or a scaler"
     starts = [state.starting_scale(context, u) for u in setup.uses if u.name == state.LOSS_SCALERS]

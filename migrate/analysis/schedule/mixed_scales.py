@@ -4,12 +4,13 @@ import ast
 from collections.abc import Iterator
 
 from ... import codes
+from ..forward.slices import slice_of
 from ..gradients.events import Act, Event
 from ..gradients.order import Order
 from ..gradients.protocol import Grads, Outcome
 from ..obstacle import Obstacle
 from ..python.modules import text_of
-from ..python.syntax import branches, find, loops_around, receiver, within
+from ..python.syntax import argument, branches, find, loops_around, receiver, within
 from .early_readers import sets_gradients
 
 _CLEARING = (Act.ZERO, Act.MAYBE_ZERO)
@@ -84,6 +85,20 @@ def _signs_within(loop: ast.AST, node: ast.AST) -> set[type]:
     """The kinds of syntax in the tests on the way from the top of a loop to the node."""
     tests = [branch.test for branch, _ in branches(node) if within(branch, loop)]
     return set(map(type, find(ast.AST, *tests)))
+
+
+def stray_gradients(order: Order, backwards: list[Event]) -> Iterator[tuple[Event, ast.expr]]:
+    """Backward passes through a network of another optimizer, which then adds its own to them."""
+    events = order.events
+    for event in (e for e in backwards if e.node in events.scale_losses):
+        assert isinstance(event.node, ast.Call)
+        loss = argument(event.node, 0, "loss") if event.slots != events.everything else None
+        for call in slice_of(events.passes, loss, through_detach=False).calls if loss else ():
+            trainers = events.owners.trainers_of(call.func)
+            for slot in trainers if trainers.isdisjoint(event.slots) else ():
+                later = order.after(event, slot, *_CLEARING, Act.STEP)
+                if any(e.act is Act.BACKWARD and _is_applied(order, e, slot) for e in later):
+                    yield event, call.func
 
 
 def preset_gradients(order: Order, outcome: Outcome, scaled_steps: list[Event]) -> Iterator[Event]:

@@ -27,7 +27,7 @@ from ..python.syntax import (
 )
 from .bare_backwards import BareBackwards
 from .early_readers import is_simple, sites_of, unscaled_block
-from .mixed_scales import check_zeroing, preset_gradients
+from .mixed_scales import check_zeroing, preset_gradients, stray_gradients
 from .possible_readers import check_handlers, sort_possible_reader
 
 
@@ -64,6 +64,8 @@ class Schedule:
     """Unknown code that may run on scaled gradients, with nothing trained within its reach."""
     assumed_cleared: list[Event] = field(default_factory=list)
     """Steps whose gradients are not shown to be cleared on every path."""
+    strays: list[tuple[Event, ast.expr]] = field(default_factory=list)
+    """Backward passes, each with another optimizer's network in which it leaves gradients."""
     suspects: list[Escape] = field(default_factory=list)
     """Unknown code that has the model within its reach, and so gets one of the blocks."""
     marks: Marks = field(default_factory=dict)
@@ -120,6 +122,7 @@ class _Sorter:
             if unscaling.isdisjoint(e.node for e in self._until_applied(backward, backward.slots))
         ]
         plan.assumed_cleared = list(check_zeroing(self.order, plan.steps))
+        plan.strays = list(stray_gradients(self.order, plan.backwards))
         return plan
 
     def _check_all_reached(self, plan: Schedule) -> None:

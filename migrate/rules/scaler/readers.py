@@ -221,6 +221,12 @@ def note_assumptions(context: Context, schedule: Schedule) -> None:
             " next backward pass. Any that are not used to add up, and now vanish"
         )
         context.plan.note(codes.ASSUMED_CLEARED, step.node, message)
+    for backward, network in schedule.strays[:1]:
+        message = (
+            f"unless `{unparse(network)}` is frozen here, this leaves gradients in it that its own"
+            " step uses. Apex left them multiplied by the loss scale, and now they are not"
+        )
+        context.plan.note(codes.STRAY_GRADIENTS, backward.node, message)
     _note_unknown_calls(context, schedule.assumed)
 
 

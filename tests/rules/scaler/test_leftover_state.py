@@ -3,6 +3,8 @@
 import pytest
 
 from tests.support.before_and_after import Trial
+from tests.support.projects import rewrite, write_files
+from tests.support.running import run_program
 
 SECOND_STEP = """\
 with amp.scale_loss(model(x).pow(2).mean(), optimizer) as scaled:
@@ -71,3 +73,56 @@ def test_nothing_is_said_where_nothing_differs(parts, tmp_path):
 
     assert (trial.outcome, trial.codes & {"AMP216", "AMP217"}) == ("native", set())
     assert trial.agrees()
+
+
+@pytest.mark.parametrize(
+    ("level", "use", "codes"),
+    [
+        ("O2", "print(average(x).sum().item())", {"AMP218"}),
+        ("O2", "saved = average.state_dict()", set()),
+        ("O1", "print(average(x).sum().item())", set()),
+    ],
+)
+def test_a_deep_copy_that_is_called_is_named(level, use, codes, tmp_path):
+    blend = "for a, b in zip(average.parameters(), model.parameters()):\n    a.data.lerp_(b, 0.1)\n"
+    parts = {"top": "import copy", "each_epoch": "average = copy.deepcopy(model)"}
+
+    trial = Trial(tmp_path, level=level, after=blend + use, **parts)
+
+    assert trial.codes & {"AMP216", "AMP218"} == codes
+
+
+GAN = """\
+import torch
+from apex import amp
+
+torch.manual_seed(0)
+maker, critic = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+first = torch.optim.SGD(maker.parameters(), 0.1)
+second = torch.optim.SGD(critic.parameters(), 0.1)
+[maker, critic], [first, second] = amp.initialize([maker, critic], [first, second], verbosity=0)
+for x in torch.randn(2, 8, 4):
+    first.zero_grad()
+    {early}
+    with amp.scale_loss(critic(maker(x)).mean() / 1000, first) as scaled:
+        scaled.backward()
+    first.step()
+    {late}
+    with amp.scale_loss(critic(maker(x).detach()).mean() / 10, second) as scaled:
+        scaled.backward()
+    second.step()
+print(critic.bias.item())
+"""
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_gradients_left_in_the_other_network_are_named(is_late, tmp_path):
+    lines = ["second.zero_grad()", ""]
+    text = GAN.format(early=lines[is_late], late=lines[not is_late])
+    write_files(tmp_path, {"train.py": text})
+    before = float(run_program(tmp_path, redirect_apex=True))
+
+    codes = {each["code"] for each in rewrite("--device=cpu", tmp_path)["findings"]}
+
+    agrees = float(run_program(tmp_path)) == pytest.approx(before, rel=0.01)
+    assert (agrees, "AMP219" not in codes) == (is_late, is_late)
