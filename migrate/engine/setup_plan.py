@@ -130,3 +130,5 @@ def _saved_state(context: Context, home: Home | None) -> None:
             state.rewrite_scale_access(context, use, home)
         elif use.name == "apex.amp":
             rewrite_amp_value(context, use, home)
+    if context.setup.calls(state.STATE_DICT):
+        state.check_saved_layout(context)

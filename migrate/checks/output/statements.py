@@ -53,7 +53,7 @@ def words_of(node: ast.AST) -> set[str]:
     elif isinstance(node, ast.Attribute):
         found.add(node.attr)
     elif isinstance(node, ast.Constant):
-        found.update([] if _is_prose_about_apex(node.value) else [repr(node.value)])
+        found.update([] if _is_apexs_text(node.value) else [repr(node.value)])
     elif isinstance(node, ast.alias):
         found.add(node.name)
     elif isinstance(node, Definition):
@@ -63,8 +63,10 @@ def words_of(node: ast.AST) -> set[str]:
     return found.union(*(map(words_of, children(node))))
 
 
-def _is_prose_about_apex(value: object) -> bool:
-    return isinstance(value, str) and " " in value and "apex" in value.lower()
+def _is_apexs_text(value: object) -> bool:
+    """Prose about it, or a key of its saved state."""
+    is_prose = isinstance(value, str) and " " in value and "apex" in value.lower()
+    return is_prose or value in ("loss_scaler0", "loss_scale")
 
 
 def callees_in(statement: ast.stmt) -> set[str]:

@@ -87,7 +87,9 @@ def _limit_masks(context: Context, module: Module) -> None:
         fill = argument(call, 1, "value") if call else None
         if not (fill and is_below_half(fill) and dotted(scores) and is_editable(context, fill)):
             continue
-        if any(last_name(each.func) in LOWERED_ONLY_BY_AUTOCAST for each in scope_of(fill).calls):
+        calls = scope_of(fill).calls
+        has_product = any(last_name(each.func) in LOWERED_ONLY_BY_AUTOCAST for each in calls)
+        if has_product or _follows_a_new_cast(context, scores):
             _limit(context, fill, scores, f"`{text_of(fill)}` does not fit half precision")
 
 

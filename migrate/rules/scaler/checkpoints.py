@@ -7,9 +7,10 @@ from ...analysis.apex.availability import has_fallback
 from ...analysis.apex.flags import probes
 from ...analysis.apex.initialize import Initialize
 from ...analysis.apex.references import Reference
-from ...analysis.python.bindings import sole_value
+from ...analysis.python.bindings import reads_of_result, sole_value
 from ...analysis.python.modules import scope_of
 from ...analysis.python.syntax import (
+    ancestors,
     argument,
     block_of,
     branches,
@@ -21,6 +22,7 @@ from ...analysis.python.syntax import (
     receiver,
     statement_of,
 )
+from ...sources.nodes import walk
 from ..context import Context
 from ..plan import Obstacle
 from ..shared_functions import define
@@ -43,7 +45,45 @@ def rewrite_saving(context: Context, call: ast.Call, home: Home | None) -> None:
     if call.args or call.keywords:
         message = "GradScaler's `state_dict` takes no destination; use its result"
         raise Obstacle(codes.PRIVATE_API, call, message)
+    scale = _scale_in(call)
+    if home and scale and isinstance(scale.ctx, ast.Load):
+        context.edits.replace(scale, f"{home.at(call, 0)}.get_scale()")
+        return
+    for state in reads_of_result(call):
+        above, scale = parent(state), _scale_in(state)
+        if home and scale and isinstance(scale.ctx, ast.Store):
+            context.edits.replace(scale, state, '["scale"]')
+        elif isinstance(above, ast.Subscript | ast.Attribute | ast.For | ast.comprehension):
+            raise _layout_is_used(state)
     context.edits.replace(call, f"{home.at(call, 0)}.state_dict()" if home else "{}")
+
+
+def check_saved_layout(context: Context) -> None:
+    """Code that looks into the saved state, wherever it got that from."""
+    for module in context.program.modules_with("loss_scaler0"):
+        keys = [n for n in walk(module.tree) if constant(n) == "loss_scaler0"]
+        asked = {scope_of(key) for key in keys if isinstance(parent(key), ast.Compare)}
+        for key in (each for each in keys if scope_of(each) not in asked):
+            if not any(map(context.edits.is_replaced, ancestors(key))):
+                raise _layout_is_used(key)
+
+
+def _scale_in(state: ast.expr) -> ast.Subscript | None:
+    """The whole of `state["loss_scaler0"]["loss_scale"]`."""
+    entry = parent(state)
+    item = parent(entry) if isinstance(entry, ast.Subscript) else None
+    if not (isinstance(entry, ast.Subscript) and isinstance(item, ast.Subscript)):
+        return None
+    keys = constant(entry.slice), constant(item.slice)
+    return item if keys == ("loss_scaler0", "loss_scale") else None
+
+
+def _layout_is_used(node: ast.AST) -> Obstacle:
+    message = (
+        "this looks into Apex's saved state, and GradScaler's has other keys; read the scale as"
+        ' `amp.state_dict()["loss_scaler0"]["loss_scale"]`, or not at all'
+    )
+    return Obstacle(codes.PRIVATE_API, node, message)
 
 
 def rewrite_loading(context: Context, call: ast.Call, home: Home | None) -> None:

@@ -29,6 +29,11 @@ WRITES = {
     ),
     "after a softmax": ("O1", "", "out = h.clone()\nout[keep] = h[keep].softmax(1) * 2"),
     "after logsumexp": ("O1", "", "out = h.lerp(h.logsumexp(1, True).expand_as(h), 0.5)"),
+    "a mask after gelu": (
+        "O1",
+        "",
+        "h = F.gelu(h)\nout = x + h.masked_fill(x > 1, -1e9).max(0)[0]",
+    ),
     "after a GELU layer": (
         "O1",
         "self.act = nn.GELU()",
