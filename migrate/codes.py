@@ -402,6 +402,13 @@ UNSCALED_IN_CASE = _code(
     model, and we could not follow its code, so it got an `unscaled_gradients` block. If it does
     not use gradients, delete the block.""",
 )
+CAST_LIST_EDIT = _code(
+    "AMP233",
+    "cast-list-edit",
+    """The code edited Apex's lists of which operations run in which precision. Autocast's lists are
+    fixed, and it runs this operation in fp32: at least as exact, though it can take more memory.
+    An edit for any other operation keeps the setup on `ampmigrate.compat`.""",
+)
 SKIPPED = _code(
     "AMP290",
     "skipped",

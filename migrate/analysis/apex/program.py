@@ -19,7 +19,10 @@ from ..python.syntax import (
     call_of,
     constant,
     dotted,
+    end,
+    loops_around,
     parent,
+    start,
     statement_of,
     unique,
 )
@@ -126,7 +129,9 @@ class Program:
     def is_looked_up(self, function: Scope) -> bool:
         """Whether a name that is computed may lead to it."""
         module, node = function.module, function.node
-        if {"globals", "eval"} & set(module.names) or "sys.modules[" in module.source.text:
+        if "globals" in module.names or "sys.modules[" in module.source.text:
+            return True
+        if not all(_is_over_before(each, node) for each in module.names.get("eval", ())):
             return True
         return isinstance(node, Function) and self.lookups.may_find(node)
 
@@ -167,3 +172,9 @@ class Program:
             and any(map(self.project.is_script, self.setup.modules))
             and not self.project.search("__all__", readers)
         )
+
+
+def _is_over_before(name: ast.Name, definition: ast.AST) -> bool:
+    """It is called at the top of the file, where the function does not exist yet."""
+    is_once = call_of(name) and scope_of(name).outer is None and not loops_around(name)
+    return bool(is_once) and end(name) < start(definition)

@@ -116,11 +116,13 @@ def find_setups(flow: Flow, references: list[Reference]) -> list[Setup]:
         optimizers.tell_apart_by_key(named)
     owners = {use: _owners(use, optimizers, activities) for use in uses}
     scaled = {i for use in uses if use.name == SCALE_LOSS for i in owners[use]}
+    scaling = {module_of(use.node) for use in uses if use.name == SCALE_LOSS}
     unmatched = [i for i in initializes if i.optimizers and i not in scaled]
     for use in (use for use in uses if not owners[use]):
         # Perhaps it shares an optimizer with a use that has found its owner since.
         owners[use] = _owners(use, optimizers, activities)
-        if not owners[use] and (unmatched or not _is_unused(flow, scope_of(use.node))):
+        is_missed = unmatched and module_of(use.node) in scaling
+        if not owners[use] and (is_missed or not _is_unused(flow, scope_of(use.node))):
             owners[use] = _nearest(flow, module_of(use.node), initializes, unmatched)
             _adopt_optimizers(use, optimizers, owners[use])
 

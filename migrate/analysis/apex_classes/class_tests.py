@@ -16,6 +16,7 @@ from ..python.syntax import (
     constant,
     dotted,
     find,
+    is_pure,
     last_name,
     local_ancestors,
     parent,
@@ -25,6 +26,7 @@ from ..python.syntax import (
 )
 
 _FILLS = {"zero_": 0, "zeros_": 0, "ones_": 1}
+_EQUALITY = ast.Eq | ast.Is | ast.NotEq | ast.IsNot
 _DEFAULTS = {"weight": 1, "bias": 0}
 
 
@@ -49,6 +51,19 @@ def is_only_tested(node: ast.AST, seen: tuple[ast.AST, ...] = ()) -> bool:
         and all(is_only_tested(use, (*seen, node)) for use in uses_of(target))
         for target in targets
     )
+
+
+def instance_test(flow: Flow, kind: ast.expr) -> ast.expr | None:
+    """`isinstance(x, kind)` or `type(x) == kind`, and nothing more."""
+    test = parent(kind)
+    if isinstance(test, ast.Compare) and test.comparators == [kind]:
+        asks, call = "builtins.type" if isinstance(test.ops[0], _EQUALITY) else "", test.left
+    elif isinstance(test, ast.Call) and test.args[1:] == [kind]:
+        asks, call = "builtins.isinstance", test
+    else:
+        return None
+    is_plain = isinstance(call, ast.Call) and all(map(is_pure, call.args))
+    return test if is_plain and flow.externals(getattr(call, "func", call)) == [asks] else None
 
 
 def is_filed_under_a_key(node: ast.AST) -> bool:

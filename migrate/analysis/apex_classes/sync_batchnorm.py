@@ -7,7 +7,9 @@ was done to the old ones before the call was lost. torch's keep the parameters a
 import ast
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
+from ..gradients.indirect import applied_by
 from ..gradients.libraries import WELL_KNOWN
 from ..python import values as v
 from ..python.bindings import assigned_value, reaching
@@ -33,6 +35,7 @@ from ..python.syntax import (
 )
 
 _LEAVE_LAYERS_ALONE = ("torch.", "numpy.", "builtins.", *(f"{n}." for n in sys.stdlib_module_names))
+_IMPORT_BY_NAME = ("importlib", "__import__", "imp", "pkgutil", "exec", "hydra", "pydoc", "mmcv")
 _LISTINGS = ("parameters", "named_parameters")
 _HARMLESS_METHODS = frozenset(
     {"__init__", "to", "cuda", "float", "half", "load_state_dict", "state_dict", "add_module"}
@@ -63,7 +66,7 @@ def lost_by_conversion(flow: Flow, conversion: ast.Call) -> ast.AST | None:
     if any(_may_bring_a_past(flow, call) for call in unknown):
         return conversion
     # What is left builds layers, by a class that is chosen at run time: any in the project.
-    return _first_freeze(flow, conversion) if unknown else None
+    return _first_freeze(flow, conversion, earlier) if unknown else None
 
 
 def _takes(flow: Flow, call: ast.Call, model: set[v.Value]) -> bool:
@@ -82,12 +85,13 @@ def _may_bring_a_past(flow: Flow, call: ast.Call) -> bool:
     )
 
 
-def _first_freeze(flow: Flow, conversion: ast.Call) -> ast.AST | None:
+def _first_freeze(flow: Flow, conversion: ast.Call, earlier: list[ast.AST]) -> ast.AST | None:
     """In a constructor, or in other code of the program that is not seen to run afterwards."""
     patterns = {"requires_grad": "", "requires_grad_": "", "eval": r"self\b[\w.]*\.{}\("}
     searches = (flow.project.search(*each, [module_of(conversion)]) for each in patterns.items())
     modules = unique(module for found in searches for module in found)
-    scopes = [scope for module in modules for scope in module.scopes]
+    loaded = _loaded_with(flow, [conversion, *earlier])
+    scopes = [s for module in modules if not loaded or module.path in loaded for s in module.scopes]
     starts = _with_callees(
         flow, [s for each in scopes if each.name == "__init__" for s in each.body]
     )
@@ -98,8 +102,32 @@ def _first_freeze(flow: Flow, conversion: ast.Call) -> ast.AST | None:
     return next(iter(found), None)
 
 
+def _loaded_with(flow: Flow, code: list[ast.AST]) -> set[Path]:
+    """The files that it imports, with their packages. None are known if one imports by name."""
+    project, homes = flow.project, unique(map(module_of, code))
+    found = project.import_closure(homes)
+    packages = {folder / "__init__.py" for path in found for folder in path.parents}
+    found |= project.import_closure(filter(None, map(project.module, sorted(packages))))
+    is_open = any(not found.isdisjoint(project.files_with(word)) for word in _IMPORT_BY_NAME)
+    return found if not is_open and any(map(project.is_script, homes)) else set()
+
+
+def may_train(flow: Flow, code: list[ast.AST], wrapping: ast.Call) -> bool:
+    """It runs a backward pass, or hands the wrapped model to code that we cannot see."""
+    handed = [s for c in find(ast.Call, *code) for each in applied_by(flow, c) for s in each.body]
+    model = set(filter(v.has_identity, flow.values(wrapping)))
+    return any(
+        last_name(call.func) in ("backward", "grad")
+        or (
+            any(x in model for given in arguments(call) for x in flow.values(given))
+            and not _is_known(flow, call)
+        )
+        for call in find(ast.Call, *code, *_with_callees(flow, [*handed]))
+    )
+
+
 def code_beside(
-    flow: Flow, node: ast.AST, after: bool = False, made_by: Sequence[ast.AST] = ()
+    flow: Flow, node: ast.AST, after: bool = False, made_by: Sequence[ast.AST] = (), up: bool = True
 ) -> list[ast.AST]:
     """What may run before or after it: in its function, in its callers, and in what they call."""
     found: list[ast.AST] = []
@@ -117,7 +145,7 @@ def code_beside(
             found += [part for part in parts if may_follow(part, later)]
         else:
             found += [part for part in parts if may_follow(later, part) or within(part, later)]
-        if isinstance(scope.node, Function):
+        if up and isinstance(scope.node, Function):
             pending += [s.call for s in flow.calls.callers(scope) if s.call not in pending]
     return _with_callees(flow, found)
 

@@ -5,13 +5,16 @@ import ast
 from ..python import values as v
 from ..python.bindings import assigned_value, reaching, source_of
 from ..python.flow import Flow
-from ..python.modules import module_of
+from ..python.modules import module_of, scope_of
 from ..python.syntax import (
     argument,
     arguments,
     block_of,
     call_of,
     constant,
+    find,
+    loops_around,
+    receiver,
     root_name,
     same,
     start,
@@ -19,7 +22,7 @@ from ..python.syntax import (
     unparse,
     within,
 )
-from .sync_batchnorm import code_beside
+from .sync_batchnorm import code_beside, may_train
 
 
 def thawed_after(flow: Flow, wrapping: ast.Call) -> ast.AST | None:
@@ -42,13 +45,28 @@ def thawed_after(flow: Flow, wrapping: ast.Call) -> ast.AST | None:
     earlier = code_beside(flow, wrapping) if thaws and freezes else []
     if not any(within(node, each) for node in freezes for each in earlier):
         return None
-    later = code_beside(flow, wrapping, after=True)
+    later = code_beside(flow, wrapping, after=True, up=_trains_after_return(flow, wrapping))
     for node in thaws:
         # A method beside the wrapping may be called from out of sight.
         is_beside = module_of(node) is home and not any(within(node, each) for each in earlier)
         if is_beside or any(within(node, each) for each in later):
             return node
     return None
+
+
+def _trains_after_return(flow: Flow, wrapping: ast.Call) -> bool:
+    """Unlike a function that wraps and trains, and is followed only by a test."""
+    calls = [wrapping]
+    for call in calls:
+        sites = flow.calls.callers(scope_of(call)) if scope_of(call).outer else []
+        calls += [site.call for site in sites if site.call not in calls]
+    own = code_beside(flow, wrapping, after=True, up=False)
+    beyond = [each for call in calls[1:] for each in code_beside(flow, call, after=True, up=False)]
+    return (
+        any(map(loops_around, calls))
+        or not any(receiver(call, "backward") for call in find(ast.Call, *own))
+        or may_train(flow, beyond, wrapping)
+    )
 
 
 def _undoes(thaw: ast.AST, freeze: ast.AST, wrapping: ast.Call) -> bool:

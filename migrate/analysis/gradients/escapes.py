@@ -9,6 +9,7 @@ from .. import guesses
 from ..python import values as v
 from ..python.bindings import sole_value, uses_of
 from ..python.modules import Scope, body_scope, scope_of, text_of
+from ..python.solver import MAX_ITEMS
 from ..python.syntax import (
     Function,
     arguments,
@@ -90,9 +91,32 @@ class Escapes:
     def is_remote(self, escape: Escape) -> bool:
         """In a tokenizer or the like: neither the call nor its function has anything trained."""
         function = scope_of(escape.node)
-        if escape.held or function.module in self.events.setup.modules:
+        if escape.held or self._is_given_anything(escape.node):
+            return False
+        if function.module in self.events.setup.modules:
             return False
         return not self.reach.held_by(*(x for p in function.parameters for x in self.flow.bound(p)))
+
+    def _is_given_anything(self, call: ast.AST) -> bool:
+        """A limit was reached on one of its arguments."""
+        given = arguments(call) if isinstance(call, ast.Call) else []
+        return any(v.Untraced() in self.flow.values(each) for each in given)
+
+    def _may_have_optimizer(self, first: Scope) -> bool:
+        """By anything that the function names. A parameter past a limit is asked of the callers."""
+        functions = [first]
+        for function in functions:
+            given = [x for parameter in function.parameters for x in self.flow.bound(parameter)]
+            calls = [s.call for s in self.flow.calls.callers(function) if v.Untraced() in given]
+            named = find(ast.expr, *(function.body or function.results))
+            named += [each for call in calls for each in arguments(call)]
+            if function.module in self.events.setup.modules or len(calls) >= MAX_ITEMS:
+                return True
+            if self.reach.held_by(*given, *named) is Held.OPTIMIZER:
+                return True
+            callers = unique(map(scope_of, filter(self._is_given_anything, calls)))
+            functions += [caller for caller in callers if caller not in functions]
+        return False
 
     def within(self, function: Scope) -> list[Escape]:
         return self._gather(self._unannounced([function]))
@@ -245,8 +269,9 @@ class Escapes:
             return
         strangers = [m for m in makers if m != UNSEEN and not libraries.keeps_nothing(m)]
         given = self.reach.held_by(*arguments(call))
-        # Past a limit a value may be anything. Unless a library gets it, that is left to a note.
-        if strangers and any(v.Untraced() in self.flow.values(each) for each in arguments(call)):
+        # Past a limit a value may be anything. That is left to a note, unless a library gets it
+        # in a function that the optimizer can come to.
+        if strangers and self._is_given_anything(call) and self._may_have_optimizer(scope_of(call)):
             given = Held.OPTIMIZER
         methods = {x.key if isinstance(x, v.Member) else "" for x in callees}
         if isinstance(call.func, ast.Attribute):
@@ -508,7 +533,7 @@ class Escapes:
 def _is_in_sight(callee: v.Value, has_sites: bool) -> bool:
     if isinstance(callee, v.Instance | v.Partial):
         return has_sites
-    return isinstance(callee, v.Callable | v.Class | v.Constant)
+    return isinstance(callee, v.Callable | v.Class | v.Constant | v.Container)
 
 
 def _is_lookup(call: ast.Call) -> bool:

@@ -30,6 +30,7 @@ from .syntax import (
     last_name,
     parent,
     receiver,
+    same,
 )
 from .values import ANY, Key, Value
 
@@ -424,7 +425,12 @@ class Flow:
         holder = parent(node)
         for target in holder.targets if isinstance(holder, ast.Assign) else ():
             if isinstance(target, ast.Name | ast.Attribute) and not isinstance(node, ast.Tuple):
-                found += [added for added in fillings(target) if filed_under(added, key)]
+                for added in fillings(target):
+                    places = _unpacked_into(target, added)
+                    found += [added] if not places and filed_under(added, key) else []
+                    for place in places:
+                        if key == ANY or constant(place.slice) in (key, NOT_CONSTANT):
+                            yield from self.bound(place)
         for expression in found:
             yield from self.values(expression)
 
@@ -460,6 +466,15 @@ def remembered(
 
 def _part(base: Value, key: Key) -> Value:
     return v.Member(base, key) if v.depth(base) < _MAX_MEMBER_DEPTH else v.Untraced(base)
+
+
+def _unpacked_into(container: ast.expr, value: ast.expr) -> list[ast.Subscript]:
+    """`d["a"]` and `d["b"]` in `d["a"], d["b"] = value`, which get its items."""
+    statement = parent(value)
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    parts = targets[0].elts if len(targets) == 1 and isinstance(targets[0], ast.Tuple) else []
+    places = [p for p in parts if isinstance(p, ast.Subscript) and same(p.value, container)]
+    return places if len(places) == len(parts) else []
 
 
 def filed_under(value: ast.expr, key: Key) -> bool:

@@ -136,6 +136,13 @@ class _Input:
         self.users_conditions: set[_Words] = set()
         self._new_words = new_words
         self._unbound = bound_by(*owner.body) - bound_by(*twin.body)
+        self._packed = {
+            name: set(words_in(node.value))
+            for node in own_nodes(*owner.body)
+            if isinstance(node, ast.Assign) and apex.is_apex(getattr(node.value, "func", node))
+            for name in bound_by(*node.targets) & self._unbound
+        }
+        """The results of Apex's calls that have gone, with the words that each call was given."""
         items = (node for node in own_nodes(*owner.body) if isinstance(node, ast.withitem))
         self._scaled = bound_by(*(item for item in items if apex.uses_apex(item.context_expr)))
 
@@ -208,7 +215,11 @@ class _Input:
         targets = set(words_in(*statement.targets))
         if isinstance(statement.value, ast.Constant) and targets <= self.apex.questions:
             return True
-        return targets <= self._unbound and only_asks(statement)
+        source = statement.value
+        while isinstance(source, ast.Subscript):
+            source = source.value
+        is_put_back = isinstance(source, ast.Name) and targets <= self._packed.get(source.id, set())
+        return is_put_back or (targets <= self._unbound and only_asks(statement))
 
 
 def _prints_about_apex(statement: ast.stmt) -> bool:

@@ -9,13 +9,15 @@ from ...analysis.apex.setups import Setup
 from ...analysis.gradients.indirect import applied_by
 from ...analysis.python import values as v
 from ...analysis.python.modules import scope_of
-from ...analysis.python.syntax import constant, last_name, parent, receiver, same
+from ...analysis.python.syntax import arguments, constant, last_name, parent, receiver, same
+from ...rules.apex_api.cast_lists import drop_list_edit
 from ...rules.context import Context
 from ...rules.plan import Obstacle
 from ...rules.scaler.checkpoints import LOAD_STATE_DICT, LOSS_SCALERS, STATE_DICT
 
 _MAX_OPTIMIZERS = 500
 _WALKS_LAYERS = ("apply", "modules", "children", "named_modules", "named_children")
+_WALKS_WEIGHTS = (*_WALKS_LAYERS, "parameters", "named_parameters")
 _FUNCTIONS = (SCALE_LOSS, MASTER_PARAMS, STATE_DICT, LOAD_STATE_DICT)
 
 
@@ -30,7 +32,7 @@ def check_size(setup: Setup) -> None:
 
 def check_uses(context: Context) -> None:
     for use in context.setup.uses:
-        if is_question(use.node, context.availability):
+        if is_question(use.node, context.availability) or drop_list_edit(context, use):
             continue
         if use.name in (*_FUNCTIONS, INITIALIZE) and use.call is None:
             message = f"`{last_name(use.node)}` is passed on instead of being called; call it here"
@@ -69,19 +71,24 @@ def check_weights_stay_fp32(context: Context) -> None:
     if not context.events.scale_losses:
         return
     activity, guards = context.activity, context.guards
-    for call in context.program.calls_named("half"):
+    for call in context.program.calls_named("half", "to", "type"):
         halved, starts = receiver(call), activity.after.get(scope_of(call), [])
-        if not halved:
+        if not (halved and _casts_to_half(call)):
             continue
         is_whole = bool(starts) and activity.covers(call) and context.passes.is_model(halved)
         if not (is_whole or _halves_a_part(context, call, halved)) or guards.excludes(call):
             continue
         if not (starts and all(guards.are_exclusive(call, start) for start in starts)):
+            cast = "`.half()`" if receiver(call, "half") else "cast"
             message = (
-                "GradScaler cannot train weights that are cast to half by hand; remove this"
-                " `.half()`"
+                f"GradScaler cannot train weights that are cast to half by hand; remove this {cast}"
             )
             raise Obstacle(codes.HALF_WEIGHTS, call, message)
+
+
+def _casts_to_half(call: ast.Call) -> bool:
+    types = (last_name(each) for each in arguments(call) if isinstance(each, ast.Attribute))
+    return bool(receiver(call, "half")) or not {"float16", "half", "HalfTensor"}.isdisjoint(types)
 
 
 def _halves_a_part(context: Context, call: ast.Call, halved: ast.expr) -> bool:
@@ -96,6 +103,8 @@ def _halves_a_part(context: Context, call: ast.Call, halved: ast.expr) -> bool:
         for each in context.program.calls_named("apply")
         if context.activity.covers(each) and scope_of(call) in applied_by(flow, each)
     ]
-    owners = [receiver(each, *_WALKS_LAYERS) for each in walks if context.activity.covers(each)]
+    # A parameter is cast through its `data`.
+    listings = _WALKS_WEIGHTS if last_name(halved) == "data" else _WALKS_LAYERS
+    owners = [receiver(each, *listings) for each in walks if context.activity.covers(each)]
     owners += [halved] if context.activity.covers(call) else []
     return any(passes.is_part_of_model(owner) for owner in owners if owner)

@@ -12,6 +12,7 @@ from ...analysis.apex.names import apex_aliases, is_apex, tried_aliases
 from ...analysis.apex.references import Reference
 from ...analysis.apex_classes.class_tests import (
     have_weights,
+    instance_test,
     is_only_tested,
     may_meet,
     only_sets_defaults,
@@ -27,6 +28,7 @@ from ...analysis.python.syntax import (
     find,
     last_name,
     local_ancestors,
+    parent,
     root_name,
     statement_of,
     targets_in,
@@ -42,6 +44,8 @@ from .counterparts import Counterparts, NotTheSame, Replacement
 from .imports import Destinations, Imports
 
 _UNLIKE_TORCH = ("LARC", "FusedLAMB", "FusedNovoGrad")
+# Unlike layers and fused optimizers, which converters and libraries such as timm also build.
+_ONLY_MADE_BY_NAME = ("FP16_Optimizer", "FP16Model", "LARC")
 _TORCH_LAYERS = {
     "FusedLayerNorm": "LayerNorm",
     "FastLayerNorm": "LayerNorm",
@@ -106,6 +110,8 @@ class OtherApex:
                 raise NotTheSame("the same call also builds a class that is not Apex's")
             self._check_isinstance(symbol, uses)
         except NotTheSame as reason:
+            if editable and self.options.strategy != "shim" and self._answer_tests(kind, uses):
+                return
             for use in uses:
                 self._fall_back(use, str(reason))
         else:
@@ -113,6 +119,30 @@ class OtherApex:
                 self._apply(replacement, by_import=len({r.path for r in replacements}) == 1)
             self._report(replacements)
         self._note_stand_ins([use for use in uses if use not in self.going.apex])
+
+    def _answer_tests(self, kind: str, uses: list[Reference]) -> bool:
+        """Nothing is of a class that a program only tests for. A library may be handed one."""
+        project, homes = self.project, unique(module_of(use.node) for use in uses)
+        tests = list(filter(None, (instance_test(self.imports.flow, use.node) for use in uses)))
+        if (
+            kind not in _ONLY_MADE_BY_NAME
+            or len(tests) < len(uses)
+            or any(self._is_shared(use) or not self._is_imported_for(use) for use in uses)
+            or not {home.path for home in homes}.issuperset(project.files_with(kind))
+            or any(len(home.mentions(kind)) > len(uses) for home in homes)
+            or any(project.is_offered(home.path) for home in homes)
+        ):
+            return False
+        for test in tests:
+            truth = isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.NotEq | ast.IsNot)
+            branch = parent(test)
+            if isinstance(branch, ast.If):
+                self.plan.edits.answer(branch, truth)
+            else:
+                self.plan.edits.replace(test, str(truth))
+            message = f"nothing in the project builds a `{kind}`, so this test for one is gone"
+            self.plan.report(codes.REPLACED_BY_TORCH, "native", test, message)
+        return True
 
     def _note_stand_ins(self, uses: list[Reference]) -> None:
         for node, difference in unlike_stand_ins(self.availability, uses):

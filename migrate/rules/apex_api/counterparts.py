@@ -13,7 +13,7 @@ from ...analysis.apex_classes.data_parallel import (
     why_not_torch_ddp,
 )
 from ...analysis.apex_classes.saved_objects import may_be_resumed
-from ...analysis.apex_classes.sync_batchnorm import lost_by_conversion
+from ...analysis.apex_classes.sync_batchnorm import code_beside, lost_by_conversion, may_train
 from ...analysis.apex_classes.unfreezing import thawed_after
 from ...analysis.python import values as v
 from ...analysis.python.flow import Flow
@@ -185,7 +185,7 @@ class Counterparts:
             made.remark += "; drop `find_unused_parameters` if torch warns that it finds none"
         elif not checkpoints:
             made.remark += "; like your own fallback, it needs a gradient for every parameter"
-        if checkpoints and use.call:
+        if checkpoints and use.call and not self._only_evaluates(use.call):
             place = " or ".join(self.project.describe(each, use.node) for each in checkpoints)
             message = (
                 f"torch's raises if the re-entrant checkpoint at {place} runs"
@@ -195,6 +195,16 @@ class Counterparts:
             )
             made.notes.append((codes.UNUSED_PARAMETERS, message))
         return made
+
+    def _only_evaluates(self, wrapping: ast.Call) -> bool:
+        home = scope_of(wrapping).module
+        later = code_beside(self.flow, wrapping, after=True)
+        paths = self.project.import_closure([home])
+        return (
+            self.project.is_script(home)
+            and not any(self.project.matches(path, "backward", r"\.{}\(") for path in paths)
+            and not may_train(self.flow, later, wrapping)
+        )
 
     def _sync_batch_norm(self, use: Reference) -> Replacement:
         made = Replacement(use, "torch.nn.SyncBatchNorm", _BATCH_NORM)

@@ -8,7 +8,7 @@ from ...analysis.gradients.libraries import WELL_KNOWN
 from ...analysis.project.index import imported_names
 from ...analysis.python.flow import Flow
 from ...analysis.python.modules import Module
-from ...analysis.python.syntax import arguments, last_name, within
+from ...analysis.python.syntax import Function, arguments, last_name, statement_of, within
 from .network_edits import Hazards
 
 _COMPILED_PART = re.compile(r"(mm\w+|detectron2)\..*\b(ops|\w*Deform|ROIAlign)")
@@ -46,6 +46,8 @@ def _layers(flow: Flow, module: Module, regions: list[ast.AST]) -> list[tuple[as
     found = []
     for scope in module.scopes:
         for call in scope.calls:
+            if isinstance(statement_of(call), ast.Raise | Function):
+                continue  # An exception, or a default that was made at import.
             if scope.name == "forward" or any(within(call, region) for region in regions):
                 names = flow.externals(call.func) + flow.makers(flow.values(call.func))
                 found += [(call, name) for name in names]

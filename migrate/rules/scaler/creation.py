@@ -68,6 +68,8 @@ class Creation:
     def _variables(self, own: list[ast.expr]) -> list[Line]:
         home, initialize, edits = self.home, self.initialize, self.context.edits
         scalers = [n for n in self.scalers if not self._made_earlier(initialize, n)]
+        if isinstance(home, LocalHome):
+            scalers = [number for number in scalers if number in home.asked_for]
         variables = [home.variable(initialize, number) for number in scalers]
         outer = [] if self._follows_another() else self._uncertain()
         may_not_run = initialize.scope.name != "__init__" or early_exits(initialize.call)

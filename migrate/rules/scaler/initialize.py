@@ -98,7 +98,10 @@ def rewrite_initializes(
         if isinstance(initialize.statement, ast.Return):
             lines.append(("return ", *results(initialize)))
         else:
-            lines = [*rebinding(initialize), *lines]
+            kept, needless = rebinding(context.project, initialize)
+            lines = [*kept, *lines]
+            for statement in needless:
+                context.edits.remove(statement)
         context.edits.substitute(initialize.statement, *lines)
         for name in _DROPPED:
             if name in initialize.options:

@@ -3,6 +3,7 @@
 import ast
 
 from ... import codes
+from ...analysis.apex.optimizers import may_be_list
 from ...analysis.apex.setups import scaled_optimizers
 from ...analysis.forward.passes import Effect
 from ...analysis.gradients.events import Act, Event
@@ -210,6 +211,12 @@ def _scale_bare(context: Context, call: ast.Call, scaler: str) -> None:
         context.edits.replace(call.func, f"{scaler}.scale(", loss, ").backward")
 
 
+def _names_several(context: Context, block: ast.AST) -> bool:
+    """And not one optimizer that we cannot tell from the others."""
+    given = scaled_optimizers(block) if isinstance(block, ast.Call) else []
+    return len(given) != 1 or may_be_list(context.flow, given[0])
+
+
 def _report(context: Context, schedule: Schedule) -> None:
     blocks = [event for event in schedule.backwards if event.node in context.events.scale_losses]
     is_fixed = all(
@@ -220,7 +227,7 @@ def _report(context: Context, schedule: Schedule) -> None:
     for event in [] if is_fixed else schedule.unchecked[:1]:
         message = "no step uses this backward pass, so an overflow in it no longer lowers the scale"
         context.plan.note(codes.BACKWARD_WITHOUT_STEP, event.node, message)
-    for event in [e for e in blocks if len(e.slots) > 1][:1]:
+    for event in [e for e in blocks if len(e.slots) > 1 and _names_several(context, e.node)][:1]:
         message = "an overflow now skips only the optimizers whose own gradients overflowed"
         context.plan.note(codes.SKIPS_PER_OPTIMIZER, event.node, message)
     for served in schedule.scalers:

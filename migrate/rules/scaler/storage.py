@@ -49,6 +49,8 @@ class Home(ABC):
         self.scopes = unique(i.scope for i in self.initializes)
         self.uses: list[ast.AST] = []
         """Everywhere that the new code reads the scaler's variable."""
+        self.asked_for: set[int] = set()
+        """The scalers that the new code reads as variables."""
         self.flagged: list[ast.AST] = []
         """The `scale_loss` calls that only have the scaler because of the test around them."""
         self.names = [self._name(number) for number in range(len(scalers))]
@@ -137,6 +139,7 @@ class LocalHome(Home):
 
     def at(self, node: ast.AST, scaler: int, optimizer: ast.expr | None = None) -> str:
         self.uses.append(node)
+        self.asked_for.add(scaler)
         return self.names[scaler]
 
     def _sees(self, scope: Scope) -> bool:

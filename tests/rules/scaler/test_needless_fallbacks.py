@@ -1,0 +1,334 @@
+"""Code that only looks as if it needed the shim, a scaler or a note, beside code that does."""
+
+import pytest
+
+from tests.rules.scaler.test_native_outcomes import HEAD, compare
+from tests.support.migrating import migrated
+
+SETUP = """
+net = network()
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+net, opt = amp.initialize(net, opt, verbosity=0)
+"""
+ACCUMULATING = """
+for i, x in enumerate(BATCHES):
+    with amp.scale_loss(mse_loss(net(x), x), opt) as scaled:
+        scaled.backward()
+    if i % 2:
+        opt.step()
+        opt.zero_grad()
+    {}
+report(net)
+"""
+PLAIN = SETUP + ACCUMULATING.format("")
+
+
+def codes_of(program, **others):
+    files = {f"{name}.py": text for name, text in {"train": HEAD + program, **others}.items()}
+    return {code for code, _ in migrated(files).findings}
+
+
+FORMULAS = f"""
+import sympy
+TABLE = [{", ".join(f"sympy.Integer({n})" for n in range(450))}]
+
+def simple(formula):
+    sympy.simplify(formula)
+
+def sample(i, extra=None):
+    simple(extra or TABLE[i])
+"""
+
+
+def test_a_value_past_the_limit_is_no_optimizer_where_none_can_come(tmp_path):
+    program = "from data import sample" + SETUP + ACCUMULATING.format("sample(i)")
+
+    _, notes = compare(tmp_path, program, data=FORMULAS)
+
+    assert "AMP230" in notes
+
+
+@pytest.mark.parametrize("call", ["sample(i, opt)", "simple(TABLE[i] or opt)"])
+def test_a_value_past_the_limit_may_be_an_optimizer_that_can_come(call):
+    program = "from data import sample, simple, TABLE" + SETUP + ACCUMULATING.format(call)
+    data = FORMULAS.replace("extra or TABLE[i]", "TABLE[i] or extra")
+
+    assert "AMP104" in codes_of(program, data=data)
+
+
+CALLBACKS = """
+class Saver:
+    def __call__(self, optimizer):
+        self.state = optimizer.state_dict()
+
+def fire(callbacks, optimizer):
+    if isinstance(callbacks, list):
+        for callback in callbacks:
+            callback(optimizer)
+    elif callbacks:
+        callbacks(optimizer)
+"""
+
+
+def test_a_list_of_the_projects_callbacks_is_not_outside_code(tmp_path):
+    compare(tmp_path, CALLBACKS + SETUP + ACCUMULATING.format("fire([Saver()], opt)"))
+
+
+def test_a_librarys_callback_in_that_list_is():
+    loop = ACCUMULATING.format("fire([Saver(), hooks.Stepper()], opt)")
+
+    assert "AMP104" in codes_of("import hooks" + CALLBACKS + SETUP + loop)
+
+
+LISTS = """
+amp.lists.functional_overrides.FP32_FUNCS.remove('softmax')
+amp.lists.functional_overrides.FP16_FUNCS.append('softmax')
+"""
+
+
+def test_a_list_edit_goes_where_autocast_is_more_exact(tmp_path):
+    text, notes = compare(tmp_path, LISTS + PLAIN)
+
+    assert "FUNCS" not in text
+    assert "AMP233" in notes
+
+
+@pytest.mark.parametrize("edit", ["FP16_FUNCS.remove('linear')", "FP32_FUNCS.append('tanh')"])
+def test_a_list_edit_that_asks_for_more_precision_needs_the_shim(edit):
+    assert "AMP109" in codes_of(f"amp.lists.functional_overrides.{edit}" + PLAIN)
+
+
+UNWRAP = """
+from apex.fp16_utils import FP16_Optimizer
+
+def inner(optimizer):
+    {}
+    return optimizer
+"""
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "if type(optimizer) == FP16_Optimizer:\n        return optimizer.optimizer",
+        "if type(optimizer) is not FP16_Optimizer:\n        pass\n    else:\n        1 / 0",
+        "if optimizer is None:\n        1 / 0\n    elif isinstance(optimizer, FP16_Optimizer):"
+        "\n        return optimizer.optimizer",
+        "assert not isinstance(optimizer, FP16_Optimizer)",
+    ],
+)
+def test_a_class_that_nothing_builds_is_not_imported(test, tmp_path):
+    program = UNWRAP.format(test) + SETUP + "assert inner(opt) is opt" + ACCUMULATING.format("")
+
+    text, _ = compare(tmp_path, program)
+
+    assert "FP16_Optimizer" not in text
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"wrap.py": "from apex import fp16_utils\nmade = fp16_utils.FP16_Optimizer(None)\n"},
+        {"setup.py": "import setuptools\nsetuptools.setup()\n"},
+    ],
+)
+def test_a_class_that_may_be_built_is_still_tested_for(other):
+    test = "isinstance(optimizer, FP16_Optimizer)"
+
+    assert test in migrated({"a.py": UNWRAP.format(f"print({test})"), **other}).texts["a.py"]
+
+
+PACKED = """
+def main():
+    net, head = network(), torch.nn.Linear(8, 8)
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    {}
+    for x in BATCHES:
+        opt.zero_grad()
+        with amp.scale_loss(mse_loss(head(net(x)), x), opt) as scaled:
+            scaled.backward()
+        opt.step()
+    report(net)
+main()
+"""
+INITIALIZE = "amp.initialize([net, head], [opt], verbosity=0)"
+
+
+@pytest.mark.parametrize(
+    ("lines", "stays"),
+    [
+        (f"packed = {INITIALIZE}\nnet, head = packed[0]\nopt = packed[1][0]", False),
+        (f"packed, [opt] = {INITIALIZE}\nnet = packed[0]\nhead = packed[1]", False),
+        (f"packed, [opt] = {INITIALIZE}\nnet, head = packed\nassert len(packed) == 2", True),
+        (f"packed, [opt] = {INITIALIZE}\nnet, other = packed\nassert other is head", True),
+    ],
+)
+def test_results_that_are_only_put_back_are_not_packed(lines, stays, tmp_path):
+    text, _ = compare(tmp_path, PACKED.format(lines.replace("\n", "\n    ")))
+
+    assert ("packed" in text) == stays
+
+
+def test_an_optimizer_that_never_trains_gets_no_scaler(tmp_path):
+    idle = SETUP.replace("net,", "swa,").replace("net ", "swa ").replace("net.", "swa.")
+    idle = idle.replace("opt ", "opt_swa ").replace("opt,", "opt_swa,")
+
+    text, _ = compare(tmp_path, idle + PLAIN)
+
+    assert text.count("GradScaler") == 1
+
+
+FIT = """
+{before}
+def fit(net, opt):
+    for x in BATCHES:
+        opt.zero_grad()
+        with amp.scale_loss(mse_loss(net(x), x), opt) as scaled:
+            scaled.backward()
+        opt.step()
+def main():
+    net = network()
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    net, opt = amp.initialize(net, opt, verbosity=0)
+    fit(net, opt)
+    report(net)
+{after}
+if __name__ == "__main__":
+    main()
+"""
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_an_eval_cannot_find_a_function_that_is_defined_later(is_early, tmp_path):
+    lines = {"before": "", "after": "", "before" if is_early else "after": "eval(str(1))"}
+
+    text, _ = compare(tmp_path, FIT.format(**lines))
+
+    assert ("fit(net, opt, scaler)" in text) == is_early
+
+
+@pytest.mark.parametrize("cast", ["half()", "to(torch.float16)", "type(torch.cuda.HalfTensor)"])
+def test_weights_that_are_halved_through_their_data_need_the_shim(cast):
+    halving = f"for p in net[0].parameters():\n        p.data = p.data.{cast}"
+
+    assert "AMP111" in codes_of(SETUP + ACCUMULATING.format(halving))
+
+
+def test_a_class_that_nobody_builds_does_not_hold_back_an_evaluation():
+    store = (
+        "from apex import amp\nclass Old:\n    def save(self):\n        return amp.state_dict()\n"
+    )
+    script = HEAD + "import store" + SETUP + "print(net(BATCHES))"
+
+    assert migrated({"test.py": script, "store.py": store}).outcomes[0] == "native"
+
+
+TWO = """
+net, head = network(), torch.nn.Linear(8, 8)
+opts = {{
+    "a": torch.optim.SGD(net.parameters(), lr=0.1),
+    "b": torch.optim.SGD(head.parameters(), lr=0.1),
+}}
+packed = amp.initialize([net, head], [opts["a"], opts["b"]], verbosity=0)
+opts["a"], opts["b"] = packed[1]
+for x in BATCHES:
+    opts["a"].zero_grad()
+    opts["b"].zero_grad()
+    with amp.scale_loss(mse_loss(head(net(x)), x), {}) as scaled:
+        scaled.backward()
+    opts["a"].step()
+    {}
+"""
+
+
+def test_skipping_is_only_noted_for_a_block_with_several_optimizers():
+    one = codes_of(TWO.format('opts["a"]', ""))
+    both = codes_of(TWO.format('[opts["a"], opts["b"]]', 'opts["b"].step()'))
+
+    assert "AMP001" in one & both
+    assert "AMP205" in both - one
+
+
+STAGES = """
+import torch
+from apex.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+
+def build():
+    net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    for p in net[0].parameters():
+        p.requires_grad = False
+    return net
+
+def train(x):
+    net = DDP(build())
+    {inside}
+    return net
+
+if __name__ == "__main__":
+    x = checkpoint(torch.tanh, torch.ones(4))
+    net = train(x)
+    {after}
+"""
+BACKWARD = "net(x).sum().backward()"
+
+
+@pytest.mark.parametrize(
+    ("inside", "last", "is_torchs"),
+    [
+        (BACKWARD, "print(net(x))", True),
+        (BACKWARD, BACKWARD, False),
+        (BACKWARD, "import library; library.fit(net)", False),
+        ("pass", "print(net(x))", False),
+    ],
+)
+def test_unfreezing_after_the_training_leaves_torchs_wrapper(inside, last, is_torchs):
+    after = f"from thaw import thaw; thaw(net); {last}"
+    thaw = "def thaw(net):\n    for p in net.parameters():\n        p.requires_grad = True\n"
+
+    done = migrated({"a.py": STAGES.format(inside=inside, after=after), "thaw.py": thaw})
+
+    assert ("ampmigrate" not in done.texts["a.py"]) == is_torchs
+
+
+@pytest.mark.parametrize(
+    ("inside", "is_noted"),
+    [(BACKWARD, True), ("import library; library.fit(net)", True), ("print(net(x))", False)],
+)
+def test_unused_parameters_are_only_noted_where_there_may_be_training(inside, is_noted):
+    done = migrated({"a.py": STAGES.format(inside=inside, after="")})
+
+    assert (("AMP214", "note") in done.findings) == is_noted
+
+
+CONVERTING = """
+import torch
+from apex.parallel import convert_syncbn_model
+{}
+
+def build(kind):
+    return torch.nn.Sequential(kind(4), torch.nn.BatchNorm1d(4))
+
+if __name__ == "__main__":
+    net = convert_syncbn_model(build(torch.nn.ReLU))
+"""
+
+
+@pytest.mark.parametrize("imports", ["", "import probe", "import importlib"])
+def test_only_code_that_may_be_loaded_can_freeze_batchnorm(imports):
+    probe = "class Probe:\n    def __init__(self, net):\n        self.net.eval()\n"
+    program = CONVERTING.format(imports).replace("kind(4)", "kind.layer(4)")
+    program = program.replace("torch.nn.ReLU", "input()")
+
+    done = migrated({"a.py": program, "probe.py": probe})
+
+    assert (("AMP304", "note") in done.findings) == bool(imports)
+
+
+@pytest.mark.parametrize(
+    ("body", "is_noted"), [("raise web.Error()", False), ("return web.layer(x)", True)]
+)
+def test_a_default_or_an_exception_is_no_layer(body, is_noted):
+    service = f"import web\nclass Service:\n    def forward(self, x=web.Body()):\n        {body}\n"
+
+    assert ("AMP402" in codes_of("import service" + PLAIN, service=service)) == is_noted
