@@ -7,6 +7,7 @@ from .records import Run
 
 _LAST_SIGNAL = 31
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)\b.*|.*: error: .*)", re.M)
+_FILES = re.compile(r'File "(.*)", line')
 _REFUSED_WRITE = re.compile(r"(?i)permission denied|read-only file system")
 _LIMIT_OF_LAYERS = re.compile(r"Invalid cross-device link|Value too large for defined data type")
 _ARRAY_AS_NUMBER = "only 0-dimensional arrays can be converted"
@@ -56,6 +57,11 @@ def cause_of_crash(run: Run) -> str:
 
 def advice_for_original(run: Run, protection: str, has_base: bool, upgrades: bool) -> str:
     error = last_error(run)
+    if (files := _FILES.findall(run.output)) and "/apex/amp/" in files[-1]:
+        return (
+            "The error is inside Apex, parts of which fail on recent torch. Run this where Apex is"
+            " not installed, and the original runs on ampmigrate.compat."
+        )
     if not upgrades and _REMOVED.search(error):
         return "It was written for older libraries: add --upgrade."
     if protection == "overlay" and _LIMIT_OF_LAYERS.search(error):

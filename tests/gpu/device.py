@@ -14,7 +14,5 @@ FLAGS = ["--emulate-cuda"] if EMULATED else []
 needs_a_gpu = pytest.mark.skipif(
     not EMULATED and not torch.cuda.is_available(), reason="needs a GPU: see scripts/test-gpu"
 )
-needs_real_apex = pytest.mark.skipif(
-    not (torch.cuda.is_available() and find_spec("apex") and find_spec("amp_C")),
-    reason="needs a GPU, and NVIDIA's Apex with amp and its CUDA extensions",
-)
+needs_apex = pytest.mark.skipif(not find_spec("apex"), reason="needs NVIDIA's Apex, with amp")
+HAS_APEX_KERNELS = torch.cuda.is_available() and not EMULATED and bool(find_spec("amp_C"))

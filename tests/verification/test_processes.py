@@ -55,6 +55,19 @@ def test_an_installed_apex_runs_the_original(tmp_path, installed_apex):
     assert [step["skipped"] for step in originals].index(True) == 5
 
 
+def test_an_installed_apex_that_fails_by_itself(tmp_path, monkeypatch):
+    broken = {"apex/__init__.py": "", "apex/amp/__init__.py": "()[1]\n", "apex/amp/handle.py": ""}
+    site = write_files(tmp_path / "site", broken)
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    project = write_files(tmp_path / "project", {"train.py": APEX_VERSION})
+
+    report = verify(project, "--device=cpu", "train.py", "sgd")
+
+    assert report["outcome"] == "inconclusive"
+    assert "where Apex is not installed" in report["message"]
+
+
 def test_a_migration_that_still_calls_the_installed_apex(tmp_path, installed_apex):
     migrated_repository(tmp_path, {"train.py": APEX_VERSION}, {"train.py": f"{APEX_VERSION}\n"})
 

@@ -6,9 +6,9 @@ from importlib import import_module
 import pytest
 import torch
 
-from tests.gpu.device import needs_real_apex
+from tests.gpu.device import HAS_APEX_KERNELS
 
-pytestmark = needs_real_apex
+pytestmark = pytest.mark.skipif(not HAS_APEX_KERNELS, reason="needs a GPU and Apex's extensions")
 
 OPTIMIZERS = [
     ("FusedAdam", {}),

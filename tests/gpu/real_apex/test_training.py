@@ -1,4 +1,4 @@
-"""Rewritten programs and the shim train as the originals do on NVIDIA's Apex, on the same GPU."""
+"""Rewritten programs and the shim train as the originals do on NVIDIA's Apex, on the same device."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.gpu.device import needs_real_apex
+from tests.gpu.device import EMULATED, HAS_APEX_KERNELS, needs_a_gpu, needs_apex
 from tests.property.cases import draw
 from tests.property.comparison import differences
 from tests.property.layout import program
@@ -14,14 +14,15 @@ from tests.property.trial import observing
 from tests.support.projects import FIXTURES, git, rewrite, write_files
 from tests.support.running import run_command, run_program
 
-pytestmark = needs_real_apex
+pytestmark = [needs_a_gpu, needs_apex]
+not_emulated = pytest.mark.skipif(EMULATED, reason="under emulation `verify` uses the shim")
 
 ON_CUDA = FIXTURES / "emulation/on_cuda.py"
 VERIFY = ["verify", "--steps=8", "--no-emulate-cuda", "--format=json"]
 
 
 def train(case, folder, **apex):
-    return json.loads(run_program(folder, ON_CUDA, observing(case), **apex))
+    return json.loads(run_program(folder, ON_CUDA, observing(case), emulate_cuda=EMULATED, **apex))
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -35,6 +36,10 @@ def test_a_generated_program(seed, tmp_path):
     on_shim = train(case, before, redirect_apex=True)
     rewritten = train(case, after)
 
+    if not HAS_APEX_KERNELS and case.overflow is not None:
+        # Apex's Python fallback stops unscaling at the first inf, so its norm there means nothing.
+        for record in (on_apex, on_shim, rewritten):
+            record.pop("norm", None)
     assert {
         "shim": differences(case, on_apex, on_shim),
         "rewritten": differences(case, on_apex, rewritten, evaluates_in_fp32="AMP206" in codes),
@@ -46,6 +51,7 @@ def convnet(folder, level):
     write_files(folder, {"train.py": text.replace('"O1"', f'"{level}"')})
 
 
+@not_emulated
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_verify_accepts_the_rewrite(level, tmp_path):
     convnet(tmp_path, level)
@@ -56,6 +62,7 @@ def test_verify_accepts_the_rewrite(level, tmp_path):
     assert "The original ran on Apex." in json.loads(done.stdout)["notes"]
 
 
+@not_emulated
 def test_verify_rejects_clipping_of_scaled_gradients(tmp_path):
     convnet(tmp_path, "O1")
     for command in (["init"], ["add", "."], ["commit", "-m", "Apex"]):
