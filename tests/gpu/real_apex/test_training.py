@@ -1,4 +1,4 @@
-"""Rewritten programs and the shim train as the originals do on NVIDIA's Apex, on the same device."""
+"""Rewritten programs and the shim train as the originals do on NVIDIA's Apex."""
 
 import json
 import shutil
