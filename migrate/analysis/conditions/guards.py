@@ -78,11 +78,18 @@ class Guards:
         self.is_only_for_apex = cache(self._is_only_for_apex)
         training = [i for i in setup.initializes if i.optimizers]
         self._given = [
-            [term for term in self.around(i.call) if not is_used_up(term, i.call)]
+            [t for call in self._way_to(i) for t in self.around(call) if not is_used_up(t, call)]
             + self.own_terms(i)
             for i in training
         ]
         self._assumed = [term for call in setup.calls(SCALE_LOSS) for term in self._exclusive(call)]
+
+    def _way_to(self, initialize: Initialize) -> list[ast.Call]:
+        """Its call, and the only call of a helper that holds it and does no training."""
+        calls, scope = self.setup.flow.calls, initialize.scope
+        is_helper = scope.outer and not any(receiver(call, "backward") for call in scope.calls)
+        sites = calls.callers(scope) if is_helper and not calls.escapes(scope) else []
+        return [initialize.call, *(site.call for site in sites if len(sites) == 1)]
 
     def around(self, node: ast.AST, outside: ast.AST | None = None) -> list[ast.expr]:
         """The conditions on the way to a node, leaving out those that also lead to `outside`."""
@@ -236,10 +243,19 @@ class Guards:
         return found
 
     def _equivalent(self, first: ast.expr, second: ast.expr) -> bool:
-        """`second` held when Apex started, and `first` asks the same of the same things."""
-        return self._says_the_same(first, second) and (
+        """`second` held when Apex started, and `first` asks no more of the same things."""
+        return (self._says_the_same(first, second) or self._is_below_bound(first, second)) and (
             self.is_setting(second) or self.chooses_scaling(second)
         )
+
+    def _is_below_bound(self, claim: ast.expr, bound: ast.expr) -> bool:
+        """`level != -1` follows from `level >= 0`."""
+        if not (isinstance(claim, ast.Compare) and isinstance(bound, ast.Compare)):
+            return False
+        unequal = re.fullmatch(r"[\w.]+ != (-?\d+)", unparse(claim))
+        least = re.fullmatch(r"[\w.]+ >(=?) (-?\d+)", unparse(bound))
+        is_below = unequal and least and int(unequal[1]) + bool(least[1]) <= int(least[2])
+        return bool(is_below) and self._says_the_same(claim.left, bound.left)
 
     def _says_the_same(self, first: ast.AST, second: ast.AST) -> bool:
         if dotted(first) and dotted(second):

@@ -332,3 +332,55 @@ def test_a_default_or_an_exception_is_no_layer(body, is_noted):
     service = f"import web\nclass Service:\n    def forward(self, x=web.Body()):\n        {body}\n"
 
     assert ("AMP402" in codes_of("import service" + PLAIN, service=service)) == is_noted
+
+
+LEVELS = """
+class Trainer:
+    def __init__(self, params):
+        self.params = params
+        self.net = network()
+        self.opt = torch.optim.SGD(self.net.parameters(), lr=0.1)
+        if {on}:
+            self.start()
+
+    def start(self):
+        self.net, self.opt = amp.initialize(self.net, self.opt, verbosity=0)
+
+    def step(self, i, x):
+        params = self.params
+        loss = mse_loss(self.net(x), x)
+        if {off}:
+            self.opt.zero_grad()
+            loss.backward()
+            self.opt.step()
+        else:
+            with amp.scale_loss(loss, self.opt) as scaled:
+                scaled.backward()
+            if i % 2:
+                self.opt.step()
+                self.opt.zero_grad()
+
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--level", type=int, default=1)
+trainer = Trainer(parser.parse_args())
+for i, x in enumerate(BATCHES):
+    trainer.step(i, x)
+report(trainer.net)
+"""
+
+
+@pytest.mark.parametrize(
+    ("on", "off"),
+    [("params.level >= 0", "params.level == -1"), ("params.level != -1", "params.level == -1")],
+)
+def test_the_condition_around_a_helper_rules_out_the_plain_branch(on, off, tmp_path):
+    runs = (((), "torch.float16"), (("--level=-1",), "torch.float32"))
+
+    text, _ = compare(tmp_path, LEVELS.format(on=on, off=off), runs)
+
+    assert "loss.backward()" in text
+
+
+def test_a_plain_branch_within_the_bound_may_run_with_the_scaler():
+    assert "AMP107" in codes_of(LEVELS.format(on="params.level >= 0", off="params.level == 0"))
