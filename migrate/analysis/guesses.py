@@ -31,6 +31,11 @@ _HOOK_METHOD = re.compile(r"^(on|after|before)_\w*(backward|step|grad)")
 _CHANGES_BY_ITSELF = re.compile(r"%|iter|step\b|epoch|count|idx|random|\(")
 _PRECISION = re.compile(r"fp_?16|(?<![a-z])amp|apex|half|mixed|precision|opt_level|float16", re.I)
 _UTILITIES = re.compile(r"util|helper|common|misc|tools|general", re.I)
+_GENERAL_UTILITIES = re.compile(
+    r"(((py)?torch|tensor|train(ing)?|amp|basic|misc|common)_)?"
+    rf"({_UTILITIES.pattern})(s|ity|ities)?",
+    re.I,
+)
 _BUFFER = re.compile(r"(^|_)(out|outputs?|buf|buffer|results?|dst|dest)$")
 
 
@@ -62,6 +67,11 @@ def sounds_like_evaluation(name: str) -> bool:
 def sounds_like_utilities(module: Path) -> bool:
     """A function that several files need may be written there, instead of in each."""
     return bool(_UTILITIES.search(module.name))
+
+
+def sounds_like_general_utilities(module: Path) -> bool:
+    """`utils.py` or `torch_utils.py`, unlike `tokenizer_utils.py`, which has a subject."""
+    return bool(_GENERAL_UTILITIES.fullmatch(module.stem))
 
 
 def sounds_like_a_weight(tensor: ast.expr) -> bool:

@@ -70,13 +70,16 @@ def add_imports(edits: Edits) -> None:
 
 
 def _end_of_preamble(edits: Edits, body: list[ast.stmt], last: ast.stmt) -> ast.stmt:
-    """The calls that configure what was imported stay with the imports."""
+    """What configures a library stays with the imports, as `cudnn.benchmark = True` does."""
     for statement in body[body.index(last) + 1 :]:
         is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
-        is_next = statement.lineno - 1 == last.end_lineno and not is_notebook(module_of(last).path)
+        target = statement.targets[0] if isinstance(statement, ast.Assign) else None
+        is_setting = isinstance(target, ast.Attribute | ast.Subscript)
+        is_next = statement.lineno - 1 == last.end_lineno
+        stays = (is_setting or (is_call and is_next)) and not is_notebook(module_of(last).path)
         defined = edits.files[module_of(last)].definitions
         needs_ours = any(name.id in defined for name in find(ast.Name, statement))
-        if not (is_call and is_next) or needs_ours or edits.texts_in(statement):
+        if not stays or needs_ours or edits.texts_in(statement):
             break
         last = statement
     return last

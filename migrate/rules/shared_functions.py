@@ -104,10 +104,11 @@ def _best_home(
     users = {module.path for module in imports}
 
     def rank(path: Path) -> tuple[object, ...]:
-        """`utils` before `data_utils`, and that before a module that needs it itself."""
+        """`utils` before a module that needs it itself, and that before `data_utils`."""
         found = [each[path] for each in imports.values() if path in each]
         saved, joined = len(found) + (path in users), sum(each.joins for each in found)
-        return -saved, not _is_meant(path), path not in users, -joined, len(path.stem), path
+        is_general = guesses.sounds_like_general_utilities(path)
+        return -saved, not is_general, path not in users, not _is_meant(path), -joined, path
 
     loaded = {path for each in imports.values() for path in each}
     for path in sorted((p for p in loaded if p in users or _is_a_utility(p)), key=rank):
@@ -142,9 +143,9 @@ def _imports(project: Project, edits: Edits, user: Module) -> Iterator[tuple[Pat
         name = known.source.lstrip(".")
         root, dots = _root(location, name), known.source.removesuffix(name)
         package = root if dots else root / name.partition(".")[0]
-        for path in (
-            each for each in loaded if each.is_relative_to(package) and _is_a_utility(each)
-        ):
+        # Nobody would look for it in a module about something else, which the file never names.
+        general = filter(guesses.sounds_like_general_utilities, loaded)
+        for path in (each for each in general if each.is_relative_to(package)):
             parts = path.relative_to(root).with_suffix("").parts
             if all(map(str.isidentifier, parts)):
                 yield path, _Import(found[-1][1].statement, dots + ".".join(parts))
@@ -178,7 +179,7 @@ def _loaded_with(project: Project, user: Module) -> set[Path]:
     importers = [] if _is_meant(user.path) else project.importers(user.path)
     shared = set.intersection(*(project.loaded_by([path]) for path in importers or [user.path]))
     own = project.loaded_by([user.path])
-    extra = (each for each in shared - own if _is_a_utility(each))
+    extra = (each for each in shared - own if guesses.sounds_like_general_utilities(each))
     return (shared & own).union(p for p in extra if _is_light(project, p, own)) - {user.path}
 
 

@@ -36,6 +36,10 @@ _KNOWN_METHODS = (TENSOR_METHODS | MODULE_METHODS).union(
     ("info", "debug", "warning", "add_scalar", "set_description"),
     ("save_for_backward", "mark_non_differentiable", "mark_dirty"),
 )
+_WITHOUT_TORCH = re.compile(
+    r"(matplotlib|seaborn|cv2|PIL|imageio|skimage|scipy|librosa|soundfile)\..*"
+    r"|torchaudio\.load\w*|torchvision\.io\.read_\w+"
+)
 _LAYER_PACKAGE = re.compile(r"^(torch\.nn|timm\.(loss|data))\.(\w+\.)*")
 _WRAPPERS = (
     *("DataParallel", "deepcopy", "convert_syncbn_model", "convert_sync_batchnorm"),
@@ -45,6 +49,11 @@ _WRAPPERS = (
 
 def is_known_package(name: str) -> bool:
     return name.partition(".")[0] in _KNOWN_PACKAGES
+
+
+def is_loss_class(name: str) -> bool:
+    """One of torch's, but not those that have a linear layer inside."""
+    return bool(re.fullmatch(r"torch\.nn\.(\w+\.)*(?!Adaptive|Linear)\w+Loss", name))
 
 
 def dtype_donor(call: ast.Call) -> ast.expr | None:
@@ -171,6 +180,12 @@ class Callees:
             return last_name(call.func) not in MODULE_METHODS
         return last_name(call.func) not in _KNOWN_METHODS
 
+    def is_without_torch(self, call: ast.Call) -> bool:
+        """It reads a file or works on arrays, so it runs no network and gives no half tensor."""
+        names = self.flow.externals(call.func) or self.makers(call)
+        is_foreign = names and not self.flow.calls.resolved(call)
+        return bool(is_foreign) and all(map(_WITHOUT_TORCH.fullmatch, names))
+
     def is_from_a_library(self, call: ast.Call) -> bool:
         """Opaque, and not just because we lost track of what is called."""
         is_traced = self.flow.externals(call.func) or any(map(self.is_made_outside, self._of(call)))
@@ -192,11 +207,17 @@ class Callees:
     def is_torch_loss(self, call: ast.Call) -> bool:
         """One of torch's own losses, which autocast computes in fp32."""
         if makers := self.makers(call):
-            return all(maker.startswith("torch.nn.") and maker.endswith("Loss") for maker in makers)
+            return all(map(is_loss_class, makers))
         names = self.flow.externals(call.func)
         return bool(names) and all(
             name.startswith("torch.") and name.rpartition(".")[2] in LOSSES for name in names
         )
+
+    def is_own_or_a_loss(self, call: ast.Call) -> bool:
+        """It runs the project's code, or on other paths one of torch's losses."""
+        sites, classes = self.flow.calls.resolved(call), self.outside_classes(call)
+        is_direct = bool(sites) and all(site.direct for site in sites)
+        return is_direct and classes is not None and all(map(is_loss_class, classes))
 
     def may_be_bce(self, call: ast.Call) -> bool:
         """`binary_cross_entropy`, which CUDA autocast refuses."""

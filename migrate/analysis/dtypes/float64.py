@@ -12,6 +12,7 @@ from ..python.modules import Scope, scope_of
 from ..python.syntax import (
     argument,
     arguments,
+    call_of,
     constant,
     dotted,
     find,
@@ -30,6 +31,7 @@ _MAKES_FLOAT64 = re.compile(
 )
 _CONVERTS = ("from_numpy", "tensor", "as_tensor")
 _VIEWS = SHAPING & KEEPS_THE_TENSOR | {"to"}
+_INTEGERS = re.compile(r"torch\.(cuda\.)?(u?int\d*|long|short|byte|bool)(Tensor)?", re.I)
 _NARROWS = re.compile(r"\.float\(|float32|float16|FloatTensor|torch\.float\b|\.half\(|\.long\(")
 
 
@@ -40,7 +42,8 @@ def float64_conversions(program: Program) -> list[ast.Call]:
 def float64_sources(program: Program) -> list[ast.Call]:
     """The conversions of such arrays, and the arrays that a data set returns, with no cast."""
     flow = program.flow
-    found = [call for call in float64_conversions(program) if not _narrows(scope_of(call), call)]
+    conversions = (call for call in float64_conversions(program) if not _is_cast_at_once(call))
+    found = [call for call in conversions if not _narrows(scope_of(call), call)]
     for module in program.modules_with("__getitem__", pattern=r"\b(np|numpy)\."):
         for function in (s for s in module.scopes if s.name == "__getitem__"):
             items = (i for r in function.results for i in getattr(r, "elts", [r]))
@@ -129,6 +132,18 @@ def _float64_array(flow: Flow, value: ast.expr) -> ast.Call | None:
     is_typed = is_typed and constant(value.args[1]) is not None
     makes = any(map(_MAKES_FLOAT64.fullmatch, flow.externals(value.func)))
     return value if makes and not is_typed else None
+
+
+def _is_cast_at_once(tensor: ast.Call) -> bool:
+    """As in `torch.tensor(mask).to(device).type(torch.uint8)`."""
+    method = parent(tensor)
+    if not isinstance(method, ast.Attribute) or (call := call_of(method)) is None:
+        return False
+    dtypes = (
+        map(dotted, arguments(call)) if method.attr in ("to", "type") else [f"torch.{method.attr}"]
+    )
+    is_cast = any(_INTEGERS.fullmatch(dtype or "") for dtype in dtypes)
+    return is_cast or (viewed(call) is tensor and _is_cast_at_once(call))
 
 
 def _narrows(function: Scope, source: ast.Call) -> bool:

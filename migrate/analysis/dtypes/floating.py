@@ -12,7 +12,15 @@ from ..python.bindings import as_read, assigned_value, fillings, reaching, sourc
 from ..python.calls import CallSite
 from ..python.modules import scope_of
 from ..python.solver import Solver
-from ..python.syntax import NOT_CONSTANT, argument, constant, last_name, parent, targets_in
+from ..python.syntax import (
+    NOT_CONSTANT,
+    argument,
+    constant,
+    last_name,
+    parent,
+    receiver,
+    targets_in,
+)
 from .callees import Callees, dtype_donor, results_of
 from .torch_ops import FLOATING, KEEPS_THE_TENSOR, RANKING, SHAPING, TENSOR_METHODS
 
@@ -242,22 +250,38 @@ class FloatingOrigins:
             yield from _decided(self._of(donor), Floating.YES)
         elif self.only_layers and name not in SHAPING - {"cat", "stack"} | {"cpu", "float"}:
             yield Floating.NO
-        elif name in FLOATING | {"float"} and (is_function or name not in _ALSO_OF_ARRAYS):
+        elif name in FLOATING | {"float"} and (is_function or not _may_be_of_an_array(call)):
             yield Floating.YES
         elif name in ("zeros", "ones", "empty", "rand", "randn") and is_function:
             is_plain = all(keyword.arg in ("device", "requires_grad") for keyword in call.keywords)
             yield Floating.YES if is_plain else Floating.NO
+        elif name == "arange" and is_function:
+            dtype = argument(call, None, "dtype")
+            has_fraction = any(
+                isinstance(constant(getattr(x, "operand", x)), float) for x in call.args
+            )
+            is_floating = last_name(dtype) in ("float", "float32") if dtype else has_fraction
+            yield Floating.YES if is_floating else Floating.NO
         elif name in ("cat", "stack"):
             # One floating item is enough, and the first is the one that is always there.
             yield from _decided(self._of(operand, 0), Floating.YES)
         elif name in KEEPS_THE_TENSOR | {*_ALSO_OF_ARRAYS} or (
-            (name in ("chunk", "split", "unbind") and index is not None)
+            (name in ("zeros_like", "ones_like", "empty_like") and not call.keywords)
+            or (name in ("chunk", "split", "unbind") and index is not None)
             or (name in RANKING and index == 0)
         ):
             takes_numbers = is_function and name not in SHAPING  # as `torch.pow(2, ids)` does
             yield from _decided(self._of(operand), Floating.NO if takes_numbers else Floating.YES)
         else:
             yield Floating.NO
+
+
+def _may_be_of_an_array(call: ast.Call) -> bool:
+    """Arrays have a `mean` too, but it takes no `dim`, and they have no `abs` or `pow`."""
+    owner = receiver(call, *_ALSO_OF_ARRAYS)
+    return owner is not None and not (
+        argument(call, None, "dim") or receiver(owner, "abs", "pow", "detach", "clamp")
+    )
 
 
 def _may_return_indices(maker: str, built: ast.Call) -> bool:

@@ -19,6 +19,7 @@ from ..python.syntax import (
     argument,
     call_of,
     constant,
+    dotted,
     last_name,
     loops_around,
     parent,
@@ -63,7 +64,7 @@ class HalfUses:
         program: Program,
         dtype: str,
         in_region: Callable[[ast.AST], bool],
-        trusts_cpu: bool = True,
+        trusts_cpu: Callable[[ast.expr], bool] = lambda tensor: True,
     ) -> None:
         """`trusts_cpu`, because at O1 each `.cpu()` is checked where it is."""
         self.trusts_cpu = trusts_cpu
@@ -232,7 +233,9 @@ class HalfUses:
         if name == "numpy" and self.dtype == "bfloat16":  # which NumPy lacks
             yield Need.FP32
         elif name in ("cpu", "numpy"):
-            is_checked = name == "cpu" and self.trusts_cpu and not was_fp32
+            is_checked = (
+                name == "cpu" and not was_fp32 and self.trusts_cpu(receiver(result) or result)
+            )
             yield from () if is_checked else [(result, None, True)]
         elif name in RANKING:
             yield result, 0 if name in ("topk", "sort") or _has_dim(result) else None, was_fp32
@@ -256,7 +259,7 @@ class HalfUses:
         ):
             return
         elif externals and externals <= _REPACKAGE:
-            yield call, None, was_fp32
+            yield _loop_variable(call, node) or call, None, was_fp32
         elif callees.is_torch_loss(call) or self.passes.kind(call) is Kind.MODEL:
             # These cast their own inputs, under autocast.
             yield from () if self.in_region(call) and not callees.may_be_bce(call) else [Need.FP32]
@@ -270,6 +273,21 @@ class HalfUses:
             yield from self._put_into(owner, was_fp32)
         elif name not in _LOGGING:
             yield Need.FP32
+
+
+def _loop_variable(call: ast.Call, given: ast.AST) -> ast.expr | None:
+    """`b` for `bs` in `for a, b in zip(items, bs)`, also with an `enumerate` around that."""
+    above = parent(call)
+    if isinstance(above, ast.Call):
+        whole = _loop_variable(above, call) if isinstance(above.func, ast.Name) else None
+    else:
+        whole = above.target if isinstance(above, ast.For | ast.comprehension) else None
+    orders = {"zip": call.args, "enumerate": [call.func, *call.args[:1]]}
+    order = orders.get(dotted(call.func) or "", [])
+    items = getattr(whole, "elts", [])
+    is_exact = not any(isinstance(each, ast.Starred) for each in (*call.args, *items))
+    pairs = zip(order, items, strict=False) if is_exact else ()
+    return next((item for source, item in pairs if source is given), None)
 
 
 def _is_index(node: ast.AST, call: ast.Call, is_function: bool) -> bool:

@@ -25,14 +25,16 @@ from ..python.syntax import (
     arguments,
     call_of,
     constant,
+    find,
     last_name,
     parent,
     receiver,
     root_name,
+    statement_of,
     unique,
     unparse,
 )
-from .callees import dtype_donor, results_of
+from .callees import dtype_donor, is_known_package, results_of
 from .tensors import Tensors, has_axes
 from .torch_ops import (
     LOSSES,
@@ -172,9 +174,34 @@ class Precision:
                     return
         is_root = function in self.passes.activity.roots
         if not is_root and self.program.has_unseen_callers(function):
+            if self._is_run_by_the_trainer(function):
+                return
             calls = self.passes.callees.untraced_calls_of(function)
             if not calls or any(self.verdicts(each) for call in calls for each in arguments(call)):
                 yield from given.keeps & {Half.POSSIBLE}
+
+    def _is_run_by_the_trainer(self, method: Scope) -> bool:
+        """A plug-in that only the trainer's own library builds and calls, outside any block.
+
+        All that the project's steps hand to that library was widened as it left them.
+        """
+        owner, bases = method.owner_class, self.flow.classes.outside_bases
+        if (
+            owner is None
+            or not method.parameters
+            or self.passes.is_module_class(owner)
+            or self.casts.may_be_cast(method.parameters[0])
+        ):
+            return False
+        trainers = filter(None, (scope_of(call).owner_class for call in self.passes.scale_losses))
+        libraries = {
+            b.partition(".")[0] for kind in trainers for b in bases(kind) if not is_known_package(b)
+        }
+        if libraries.isdisjoint(base.partition(".")[0] for base in bases(owner)):
+            return False
+        is_named = self.flow.project.mentions(owner.name, near=[method.module])
+        is_called = any(map(self.casts.may_be_cast, self.program.calls_named(method.name)))
+        return not (list(is_named) or is_called or self.flow.calls.escapes(method))
 
     def _passed(self, site: CallSite, given: Given) -> Iterator[Verdict]:
         if exact := site.argument(given.parameter):
@@ -204,12 +231,16 @@ class Precision:
             yield from self._assigned(node, index)
         elif isinstance(node, ast.Name):
             origins = [(binding, index) for binding in reaching(node)]
-            for each, place in [*origins, *((added, None) for added in _items_put_in(node))]:
+            added = (each for each in _items_put_in(node) if not _has_another_key(each, node))
+            for each, place in [*origins, *((each, None) for each in added)]:
                 # A variable of another scope keeps what an earlier call left in it.
                 is_local = scope_of(each) is scope_of(node) is scope_of(node).lookup(node.id)
                 yield from [(each, place)] if is_local else self.verdicts(each, place)
         elif isinstance(node, ast.arg):
-            yield from () if node is scope_of(node).self_parameter else [Given(node, index)]
+            is_self_or_index = node is scope_of(node).self_parameter or self.tensors.holds_indices(
+                node
+            )
+            yield from () if is_self_or_index else [Given(node, index)]
         elif isinstance(node, ast.Attribute):
             yield from self._attribute(node, index)
         elif isinstance(node, ast.Subscript):
@@ -262,7 +293,9 @@ class Precision:
         if node.attr not in _SAME_TENSOR:
             own = self.own_stores(node)
             if is_self(node.value) or self.passes.is_part_of_model(node.value):
-                yield from (each for store in own for each in self.verdicts(store, index))
+                for store in own:  # what was put into a container is one item of it
+                    is_whole = isinstance(getattr(store, "ctx", None), ast.Store)
+                    yield from self.verdicts(store, index if is_whole else None)
             elif any(map(self.may_be_half, own or self._namesake_stores(node))):
                 yield Half.POSSIBLE
 
@@ -307,7 +340,7 @@ class Precision:
         is_network = passes.kind(call) in (Kind.MODEL, Kind.NETWORK)
         if passes.callees.is_torch_loss(call) or (is_network and not self._is_cast(call)):
             return
-        if self._is_from(call, "torch.utils.data."):
+        if self._is_from(call, "torch.utils.data.") or passes.callees.is_without_torch(call):
             return
         if self._builds_object(call):
             yield from [Half.INSIDE] if any(map(self.may_be_half, arguments(call))) else ()
@@ -316,7 +349,7 @@ class Precision:
             is_widened = op in WIDENED_ON_CUDA and self._is_widened_by_autocast(call)
             yield from () if is_widened else self._computed_from(arguments(call))
             return
-        is_seen = passes.callees.in_project(call)
+        is_seen = passes.callees.is_own_or_a_loss(call)
         if not is_seen and (is_network or self._may_be_layer(call)):
             yield from [Half.MADE] if self._is_cast(call) else ()
         for site in self.flow.calls.callees(call):
@@ -403,6 +436,8 @@ class Precision:
         elif not (name in WIDENED_ON_CUDA and self._is_widened_by_autocast(call)):
             is_shaped = name in (SHAPING | RANKING) - {"where", "max", "min"}
             others = [] if is_shaped else arguments(call)
+            if name.startswith("clamp") and operand and self.tensors.is_floating(operand):
+                others = list(filter(self.may_be_half, others))  # a mere setting changes no dtype
             is_known = name in NEVER_LOWERS and not any(map(self._may_be_dtype, arguments(call)))
             yield from self._computed_from([operand, *others], may_be_lowered=not is_known)
 
@@ -429,6 +464,19 @@ def _items_put_in(container: ast.Name | ast.Attribute) -> list[ast.expr]:
     if any(_NAMES_A_DTYPE.search(text) for text in made):
         return added
     return [each for each in added if not any(map(has_axes, getattr(parent(each), "targets", ())))]
+
+
+def _has_another_key(added: ast.expr, container: ast.Name) -> bool:
+    """`losses["d"] = added` is nothing to `losses["g"]`."""
+    statement = statement_of(added)
+    targets = (
+        statement.targets
+        if isinstance(statement, ast.Assign)
+        else [getattr(statement, "target", statement)]
+    )
+    filled = [name for name in find(ast.Name, *targets) if name.id == container.id]
+    keys = [constant(getattr(parent(name), "slice", None)) for name in (container, *filled)]
+    return bool(filled) and all(isinstance(key, str) for key in keys) and keys[0] not in keys[1:]
 
 
 def _with_fillings(stores: list[ast.Attribute]) -> list[ast.expr]:

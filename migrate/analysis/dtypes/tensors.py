@@ -32,6 +32,11 @@ _ONLY_OF_TENSORS = (KEEPS_THE_TENSOR | FLOATING | RANKING | {"argmax", "size", "
 }
 _OF_FLOATS = REFUSES_INTEGERS | {"sigmoid"}
 """A sigmoid is only ever taken of scores, and would cast integers itself."""
+_PLACE_OF_INDICES = {
+    **dict.fromkeys(("torch.nn.Embedding", "torch.nn.functional.one_hot"), 0),
+    **dict.fromkeys(("torch.nn.NLLLoss", "torch.nn.NLLLoss2d", "torch.nn.functional.nll_loss"), 1),
+    **dict.fromkeys(("torch.gather", "torch.index_select"), 2),
+}
 _Arms = list[tuple[ast.If | ast.IfExp, bool]]
 
 
@@ -46,7 +51,10 @@ class Tensors:
         self._used: dict[tuple[ast.AST, bool], bool] = {}
 
     def is_floating(self, node: ast.AST) -> bool:
-        return self._is_one(self._origins, node) or self._is_known_by_use(node, floating=True)
+        if self._is_one(self._origins, node) or self._is_known_by_use(node, floating=True):
+            return True
+        operand = _kept_tensor(node)
+        return operand is not None and self.is_floating(operand)
 
     def is_updated_in_place(self, update: ast.AST | None) -> bool:
         """`total += x` on a tensor, which keeps its dtype."""
@@ -65,6 +73,25 @@ class Tensors:
     def is_tensor(self, node: ast.AST) -> bool:
         """Of any dtype."""
         return self.is_floating(node) or self._is_known_by_use(node, floating=False)
+
+    def holds_indices(self, parameter: ast.arg) -> bool:
+        """One tensor, that on every path is given to an op which refuses a floating one there."""
+        uses = (x for x in uses_of(parameter) if self._is_index(x) and _sees_it(x, parameter))
+        is_sure = _on_all_paths([_own_branches(use, parameter) for use in uses])
+        return is_sure and self._is_used_so(parameter, floating=False)
+
+    def _is_index(self, node: ast.AST) -> bool:
+        above, callees = parent(node), self.passes.callees
+        if isinstance(above, ast.Subscript):
+            return above.value is node and self._is_index(above)
+        if isinstance(above, ast.Attribute):
+            is_view = above.attr in SHAPING & KEEPS_THE_TENSOR
+            return is_view and self._is_index(call_of(above) or above)
+        if not isinstance(above, ast.Call) or above.func is node:
+            return False
+        names = self.flow.externals(above.func) or callees.makers(above)
+        places = (_PLACE_OF_INDICES.get(name, -1) for name in names)
+        return bool(names) and all(at >= 0 and argument(above, at) is node for at in places)
 
     def _is_known_by_use(self, node: ast.AST, floating: bool) -> bool:
         bindings = reaching(node) if isinstance(node, ast.Name) and _is_read(node) else []
@@ -119,6 +146,14 @@ class Tensors:
             and self.passes.callees.is_torch_op(call)
             and last_name(call.func) in (_OF_FLOATS if floating else _ONLY_OF_TENSORS)
         )
+
+
+def _kept_tensor(node: ast.AST) -> ast.expr | None:
+    """`x` in `x[0]`, `x.data` and `x.detach()`. If that is a floating tensor, so are these."""
+    if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr == "data"):
+        return node.value
+    is_plain = isinstance(node, ast.Call) and argument(node, None, "dtype") is None
+    return receiver(node, *KEEPS_THE_TENSOR) if is_plain else None
 
 
 def is_written_into(value: ast.AST) -> bool:

@@ -40,6 +40,8 @@ def is_untraced(passes: Passes, call: ast.Call) -> bool:
         return False
     if flow.externals(call.func) or flow.calls.callees(call) or passes.kind(call):
         return False
+    if passes.callees.is_without_torch(call):
+        return False
     # Unlike a class, a function such as `torch.load` or `getattr` may give anything.
     makers = (maker.rpartition(".")[2] for maker in passes.callees.makers(call))
     return passes.callees.is_opaque(call) or any(name[0].islower() for name in makers)

@@ -2,23 +2,37 @@
 
 import ast
 from collections.abc import Sequence
+from itertools import product
 
 from ..facts import Facts
 from ..python import values as v
 from ..python.flow import is_self
 from ..python.modules import Scope
 from ..python.syntax import (
+    Comprehension,
     Function,
+    Loop,
+    ancestors,
+    branches,
     decorator_names,
+    early_exits,
+    exclusive,
     find,
     last_name,
     local_ancestors,
     receiver,
+    start,
+    statement_of,
     within,
 )
 from .passes import Kind
 
 _WITHOUT_GRADIENTS = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
+_NOT_STRAIGHT = Loop | Comprehension | Function | ast.Lambda | ast.Try
+
+_Run = tuple[ast.Call, bool]
+"""A call, and whether gradients are off for it."""
+_Modes = set[tuple[object, bool]]
 
 
 def mixes_grad_modes(facts: Facts, region: Sequence[ast.AST]) -> bool:
@@ -26,18 +40,54 @@ def mixes_grad_modes(facts: Facts, region: Sequence[ast.AST]) -> bool:
 
     Older releases of torch reuse the copy made under `no_grad`, and the weight gets no gradient.
     """
-    modes: dict[object, set[bool]] = {}
+    calls = [(c, runs_without_gradients(c, r)) for r in region for c in find(ast.Call, r)]
+    reached = _reached(facts, calls)
+    if not _clash(modes := _modes(facts, reached), modes):
+        return False
+    callees = {(s.callee, is_off) for c, is_off in reached for s in facts.flow.calls.resolved(c)}
+    bodies = [(region, calls), *((f.body or f.results, _calls_in(f, off)) for f, off in callees)]
+    for roots, runs in bodies:
+        found = [(run[0], own) for run in runs if (own := _modes(facts, _reached(facts, [run])))]
+        for (first, ours), (second, theirs) in product(found, repeat=2):
+            if _clash(ours, theirs) and _may_both_run(first, second, roots):
+                return True
+    return False
+
+
+def _calls_in(function: Scope, is_off: bool) -> list[_Run]:
+    return [(c, is_off or runs_without_gradients(c, function.node)) for c in function.calls]
+
+
+def _reached(facts: Facts, runs: list[_Run]) -> list[_Run]:
     entered: set[tuple[Scope, bool]] = set()
-    pending = [(c, runs_without_gradients(c, r)) for r in region for c in find(ast.Call, r)]
+    pending = list(runs)
     for call, is_off in pending:
-        if (network := _network(facts, call)) is not None:
-            modes.setdefault(network, set()).add(is_off)
         for callee in (site.callee for site in facts.flow.calls.resolved(call)):
             if (callee, is_off) not in entered:
                 entered.add((callee, is_off))
-                node = callee.node
-                pending += [(c, is_off or runs_without_gradients(c, node)) for c in callee.calls]
-    return any(len(seen) > 1 for seen in modes.values())
+                pending += _calls_in(callee, is_off)
+    return pending
+
+
+def _modes(facts: Facts, runs: list[_Run]) -> _Modes:
+    return {(net, is_off) for call, is_off in runs if (net := _network(facts, call)) is not None}
+
+
+def _clash(first: _Modes, second: _Modes) -> bool:
+    return any((network, not is_off) in second for network, is_off in first)
+
+
+def _may_both_run(first: ast.Call, second: ast.Call, roots: Sequence[ast.AST]) -> bool:
+    """In one run of the roots. What a single call mixes is found in the function that it runs."""
+    around = (x for c in (first, second) for x in ancestors(c) if any(within(x, r) for r in roots))
+    if any(isinstance(x, _NOT_STRAIGHT) for x in around):
+        return True
+    earlier, later = sorted((first, second), key=start)
+    own = statement_of(earlier)
+    has_left = (isinstance(own, ast.Return) and not within(later, own)) or any(
+        (branch, True) in branches(earlier) for branch in early_exits(later)
+    )
+    return not (first is second or exclusive(first, second) or has_left)
 
 
 def _network(facts: Facts, call: ast.Call) -> object:

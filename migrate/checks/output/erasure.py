@@ -190,8 +190,16 @@ class _Input:
         """Of code that uses Apex, only the calls around that use."""
         if not (self.apex.uses_apex(*nodes) or any(map(self.apex.asks, _tests_in(nodes)))):
             retired = (self._retired.get(node, ()) for node in own_nodes(*nodes))
-            return frozenset().union(*map(words_of, nodes)).difference(self._scaled, *retired)
+            words = frozenset().union(*map(words_of, nodes)).difference(self._scaled, *retired)
+            return words.difference(*map(self._permuting_words, own_nodes(*nodes)))
         return frozenset(name for node in nodes for name in self._calls_around_apex(node))
+
+    def _permuting_words(self, node: ast.AST) -> set[str]:
+        """An `einsum` of one operand may have become its `permute`."""
+        if not (isinstance(node, ast.Call) and len(node.args) == 2):
+            return set()
+        words = words_of(node.func) | words_of(node.args[0])
+        return words if "einsum" in words and "permute" in self._new_words else set()
 
     def _calls_around_apex(self, node: ast.AST) -> Iterator[str]:
         if isinstance(node, ast.IfExp | ast.Assert | ast.Compare | ast.BoolOp | Definition):

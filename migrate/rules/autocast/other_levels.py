@@ -4,6 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from ... import codes
+from ...analysis.dtypes.callees import is_loss_class
+from ...analysis.dtypes.torch_ops import NO_WEIGHTS
 from ...analysis.forward.coverage import Coverage
 from ...analysis.forward.demand import Demand
 from ...analysis.forward.fp32_networks import Weights, weights_of
@@ -33,17 +35,20 @@ def note_other_levels(context: Context, coverage: Coverage, demand: Demand) -> N
     if untold := [lines[line] for line in sorted(lines) if line not in told]:
         first, *rest = untold
         also = ", ".join(context.project.describe(each, first) for each in rest[:_MAX_PLACES])
-        what = (
-            f"any layer or matrix product in `{text_of(first.func)}` that is not the model's"
-            if isinstance(first, ast.Call)
-            else "a matrix product outside the model"
-        )
         message = (
             "at O1 Apex cast this too; it now runs in fp32 at every level"
             if as_at_o2
-            else f"{what} ran in fp32 at {others}; it is now under autocast, as at O1"
+            else f"{_described(context, first)} ran in fp32 at {others}; it is now under autocast, as at O1"
         ) + (f" (likewise {also})" if also else "")
         context.plan.note(codes.ONE_LEVEL_FOR_ALL, first, message)
+
+
+def _described(context: Context, work: ast.AST) -> str:
+    if not isinstance(work, ast.Call):
+        return "a matrix product outside the model"
+    if weights_of(context.passes, called_object(work)) == {Weights.FP32}:
+        return f"this `{text_of(work.func)}` is not what `amp.initialize` was given, so it"
+    return f"any layer or matrix product in `{text_of(work.func)}` that is not the model's"
 
 
 def note_outside_networks(context: Context, coverage: Coverage) -> None:
@@ -59,11 +64,25 @@ def note_outside_networks(context: Context, coverage: Coverage) -> None:
 
 
 def _has_no_layers(context: Context, call: ast.Call) -> bool:
-    passes = context.passes
-    functions = [site.callee for site in passes.callees.in_project(call)]
-    return bool(functions) and not any(
-        passes.effects_of(each) or passes.may_run_layers(each) for each in functions
-    )
+    """All that it can run is in sight, or is torch's own and has neither weights nor products."""
+    callees, flow = context.passes.callees, context.flow
+    calls = [call]
+    for each in calls:
+        classes, sites = callees.outside_classes(each), flow.calls.callees(each)
+        is_object = classes and ((owner := receiver(each)) is None or is_self(owner))
+        if each is call or is_object or context.passes.kind(each):
+            if classes is None or not (classes or sites) or not all(map(_is_weightless, classes)):
+                return False
+        elif callees.is_opaque(each):
+            return False
+        if any(Effect.MATMUL in context.passes.effects_of(site.callee) for site in sites):
+            return False
+        calls += unique(x for site in sites for x in site.callee.calls if x not in calls)
+    return True
+
+
+def _is_weightless(layer: str) -> bool:
+    return is_loss_class(layer) or layer.removeprefix("torch.nn.") in NO_WEIGHTS
 
 
 def _other_networks(context: Context) -> Iterator[ast.Call]:

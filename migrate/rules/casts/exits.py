@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from functools import partial
 
 from ...analysis.dtypes.half_uses import FILLERS, HalfUses
 from ...analysis.dtypes.torch_ops import SHAPING
@@ -65,17 +66,22 @@ def widen_exits(
     takers = (c for c in find(ast.Call, *coverage.regions) if _takes_away(context, c, criteria))
     opaque = filter(context.passes.callees.is_opaque, takers)
     given = {root_name(each) for call in opaque for each in arguments(call)}
-    uses = HalfUses(
+    follow = partial(
+        HalfUses,
         context.tensors,
         context.program,
         context.options.dtype,
         lambda node: coverage.in_region(node) and node not in given,
-        trusts_cpu=not widener.casts_before_cpu,
     )
+    uses = follow(lambda tensor: not widener.casts_before_cpu)
+    # A `.float()` as the value leaves saves a helper at a `.cpu()` that also gets other values.
+    plain_uses = uses if widener.casts_before_cpu else follow(widener.takes_plain_cast)
     leaving = {each for region in coverage.regions for each in _results(context, region, criteria)}
     for value in sorted(leaving | set(_taken_from_objects(context, coverage)), key=_finish):
         if value in leaving or widener.precision.takes_half_out_of_object(value):
-            for each in _needing_fp32(widener, uses, value):
+            early = _needing_fp32(widener, plain_uses, value)
+            is_plain = all(map(widener.takes_plain_cast, early))
+            for each in early if is_plain else _needing_fp32(widener, uses, value):
                 widener.widen(_common_source(context, uses, each, leaving) or each)
 
 

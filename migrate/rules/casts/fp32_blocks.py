@@ -10,6 +10,7 @@ from ...analysis.dtypes.explicit_fp32 import ExplicitFp32
 from ...analysis.dtypes.precision import Precision
 from ...analysis.dtypes.torch_ops import LOWERED, SHAPING
 from ...analysis.forward.coverage import Coverage
+from ...analysis.forward.indifference import is_indifferent
 from ...analysis.forward.passes import Effect
 from ...analysis.python.bindings import sole_value
 from ...analysis.python.modules import Module, module_of, place, scope_of
@@ -30,6 +31,7 @@ from .op_differences import factors_of, is_changed, is_editable
 
 _CASTS_OFF = re.compile(r"autocast\(.*(?<!cache_enabled=)False|disable_casts")
 _PRODUCTS = r"[\w)\]] ?@ ?[\w(]|\b(b?mm|matmul|einsum)\("
+_MOST_BETWEEN = 2
 _OPERANDS = ("input", "other", "mat1", "mat2", "weight", "bias")
 _NOW_HALF = (
     "a factor of this product comes from `.float()`, which kept it in fp32 at O2;"
@@ -44,20 +46,31 @@ def is_protected(node: ast.AST) -> bool:
 
 
 def protect(context: Context, calls: list[ast.Call], is_alike: Callable[[ast.Call], bool]) -> None:
-    """Statements that follow each other share one block."""
-    statements = set()
+    """Statements share one block, with what lies between them if autocast is nothing to that."""
+    statements: set[ast.stmt] = set()
     for call in calls:
         if _may_take_its_statement(context, call, is_alike):
             statements.add(statement_of(call))
         else:
             off = context.spell.autocast(call, "False")
             context.edits.replace(call.func, f"{off}(", call.func, ")")
+    for first in list(statements):
+        rest = block_of(first)[block_of(first).index(first) + 1 :][: _MOST_BETWEEN + 1]
+        between = list(takewhile(lambda each: each not in statements, rest))
+        if between != rest and all(_may_join(context, each) for each in between):
+            statements.update(between)
     for first in sorted(statements, key=place):
         block = block_of(first)
         index = block.index(first)
         if not (index and block[index - 1] in statements):
             run = list(takewhile(statements.__contains__, block[index:]))
             context.edits.wrap(run, f"with {context.spell.autocast(first, 'False')}:")
+
+
+def _may_join(context: Context, statement: ast.stmt) -> bool:
+    """Autocast also matches the dtypes in a write through an index."""
+    is_plain = isinstance(statement, ast.Assign) and not find(ast.Subscript, *statement.targets)
+    return is_plain and is_indifferent(context.passes, statement)
 
 
 def _may_take_its_statement(

@@ -1,6 +1,7 @@
 """At O1 `einsum` and its kin kept the dtype of their operands, and autocast lowers them."""
 
 import ast
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -9,10 +10,19 @@ from ...analysis.dtypes.callees import dtype_donor
 from ...analysis.dtypes.precision import Precision
 from ...analysis.dtypes.torch_ops import LOWERED, LOWERED_ONLY_BY_AUTOCAST, WIDENED_ON_CUDA
 from ...analysis.forward.coverage import Coverage
+from ...analysis.python import values as v
 from ...analysis.python.bindings import reaching, sole_value
 from ...analysis.python.flow import is_self
 from ...analysis.python.modules import Module, Scope, module_of, place, scope_of
-from ...analysis.python.syntax import call_of, last_name, parent, receiver, unique
+from ...analysis.python.syntax import (
+    argument,
+    call_of,
+    constant,
+    last_name,
+    parent,
+    receiver,
+    unique,
+)
 from ...sources.nodes import walk
 from ..context import Context
 from .fp32_blocks import is_protected, protect
@@ -51,15 +61,43 @@ def keep_fp32_products(context: Context, widener: Widener, coverage: Coverage) -
         context.plan.note(codes.PRODUCTS_NOW_HALF, layers[0], message)
     if len(calls) < len(changed):
         widener.precision = widener.precision.under(coverage, lowered={*changed} - {*calls})
+    calls = [call for call in calls if not _write_as_permute(context, call)]
     protect(context, calls, calls.__contains__)
     widener.kept_in_fp32 += calls
     for call in calls:
         # Without autocast the factors must match, and other products may now give half precision.
         if _is_explicit(context, call) or (len(calls) < len(changed) and len(factors_of(call)) > 1):
             for factor in filter(widener.precision.cannot_rule_out_half, factors_of(call)):
-                widener.widen(factor, is_tensor=True)
+                if not widener.takes_plain_cast(factor) and (peer := _fp32_peer(widener, call)):
+                    context.edits.call_method(factor, f".to({peer.id}.dtype)")
+                else:
+                    widener.widen(factor, is_tensor=True)
         message = f"Apex did not cast this `{last_name(call.func)}`, so autocast is off for it"
         context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", call, message)
+
+
+def _fp32_peer(widener: Widener, call: ast.Call) -> ast.Name | None:
+    """One of two factors that are summed over, and so have always had to be of one dtype."""
+    axes = re.fullmatch(r"(\w+), ?(\w+) ?-> ?(\w*)", str(constant(argument(call, 0))))
+    is_summed = axes and set(axes[1]) & set(axes[2]) - set(axes[3])
+    names = (each for each in factors_of(call) if is_summed and isinstance(each, ast.Name))
+    return next((x for x in names if not widener.precision.cannot_rule_out_half(x)), None)
+
+
+def _write_as_permute(context: Context, call: ast.Call) -> bool:
+    """`einsum("ij->ji", x)` multiplies nothing, and autocast leaves `x.permute(1, 0)` alone."""
+    if last_name(call.func) != "einsum" or len(call.args) != 2 or call.keywords:
+        return False
+    given, _, made = str(constant(call.args[0])).replace(" ", "").partition("->")
+    if not (given.isalpha() and sorted(set(given)) == sorted(given) == sorted(made)):
+        return False
+    operand = call.args[1]
+    is_listed = any(isinstance(x, v.Container) for x in context.flow.values(operand))
+    if is_listed or not isinstance(operand, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
+        return False
+    order = ", ".join(str(given.index(axis)) for axis in made)
+    context.edits.replace(call, operand, f".permute({order})")
+    return True
 
 
 def _unpatched_products(context: Context) -> Iterator[ast.Call]:
