@@ -107,8 +107,8 @@ def _best_home(
         """`utils` before a module that needs it itself, and that before `data_utils`."""
         found = [each[path] for each in imports.values() if path in each]
         saved, joined = len(found) + (path in users), sum(each.joins for each in found)
-        is_general = guesses.sounds_like_general_utilities(path)
-        return -saved, not is_general, path not in users, not _is_meant(path), -joined, path
+        suits = guesses.sounds_like_general_utilities(path), path in users, _is_meant(path)
+        return -saved, [not each for each in suits], -joined, len(path.stem), path
 
     loaded = {path for each in imports.values() for path in each}
     for path in sorted((p for p in loaded if p in users or _is_a_utility(p)), key=rank):
@@ -143,9 +143,7 @@ def _imports(project: Project, edits: Edits, user: Module) -> Iterator[tuple[Pat
         name = known.source.lstrip(".")
         root, dots = _root(location, name), known.source.removesuffix(name)
         package = root if dots else root / name.partition(".")[0]
-        # Nobody would look for it in a module about something else, which the file never names.
-        general = filter(guesses.sounds_like_general_utilities, loaded)
-        for path in (each for each in general if each.is_relative_to(package)):
+        for path in (p for p in loaded if p.is_relative_to(package) and _is_for_anything(p)):
             parts = path.relative_to(root).with_suffix("").parts
             if all(map(str.isidentifier, parts)):
                 yield path, _Import(found[-1][1].statement, dots + ".".join(parts))
@@ -179,7 +177,7 @@ def _loaded_with(project: Project, user: Module) -> set[Path]:
     importers = [] if _is_meant(user.path) else project.importers(user.path)
     shared = set.intersection(*(project.loaded_by([path]) for path in importers or [user.path]))
     own = project.loaded_by([user.path])
-    extra = (each for each in shared - own if guesses.sounds_like_general_utilities(each))
+    extra = (each for each in shared - own if _is_for_anything(each))
     return (shared & own).union(p for p in extra if _is_light(project, p, own)) - {user.path}
 
 
@@ -195,6 +193,12 @@ def _is_light(project: Project, module: Path, loaded: set[Path]) -> bool:
 
 def _is_a_utility(module: Path) -> bool:
     return _is_meant(module) or guesses.sounds_like_utilities(module.parent)
+
+
+def _is_for_anything(module: Path) -> bool:
+    """Nobody would look in `lstm_utils.py` for a function of a file that does not import that."""
+    is_general = guesses.sounds_like_general_utilities
+    return is_general(module) or is_general(module.parent)
 
 
 def _is_meant(module: Path) -> bool:

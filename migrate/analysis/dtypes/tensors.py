@@ -78,7 +78,8 @@ class Tensors:
         """One tensor, that on every path is given to an op which refuses a floating one there."""
         uses = (x for x in uses_of(parameter) if self._is_index(x) and _sees_it(x, parameter))
         is_sure = _on_all_paths([_own_branches(use, parameter) for use in uses])
-        return is_sure and self._is_used_so(parameter, floating=False)
+        members = (getattr(parent(use), "attr", None) for use in uses_of(parameter))
+        return is_sure and ("data" in members or self._is_used_so(parameter, floating=False))
 
     def _is_index(self, node: ast.AST) -> bool:
         above, callees = parent(node), self.passes.callees

@@ -24,7 +24,9 @@ class UnusedClasses:
 
     def __contains__(self, node: ast.AST) -> bool:
         kind = _outermost_class(node)
-        return kind is not None and self.passes.is_module_class(kind) and self._is_unused(kind)
+        if kind is None or kind in self.passes.activity.trainers:
+            return False
+        return self.passes.is_module_class(kind) and self._is_unused(kind)
 
     def _find_unused(self, first: ast.ClassDef) -> bool:
         """It is named only in classes of which the same holds."""

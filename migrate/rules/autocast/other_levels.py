@@ -35,10 +35,11 @@ def note_other_levels(context: Context, coverage: Coverage, demand: Demand) -> N
     if untold := [lines[line] for line in sorted(lines) if line not in told]:
         first, *rest = untold
         also = ", ".join(context.project.describe(each, first) for each in rest[:_MAX_PLACES])
+        what = _described(context, first)
         message = (
             "at O1 Apex cast this too; it now runs in fp32 at every level"
             if as_at_o2
-            else f"{_described(context, first)} ran in fp32 at {others}; it is now under autocast, as at O1"
+            else f"{what} ran in fp32 at {others}; it is now under autocast, as at O1"
         ) + (f" (likewise {also})" if also else "")
         context.plan.note(codes.ONE_LEVEL_FOR_ALL, first, message)
 

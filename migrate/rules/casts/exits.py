@@ -80,7 +80,8 @@ def widen_exits(
     for value in sorted(leaving | set(_taken_from_objects(context, coverage)), key=_finish):
         if value in leaving or widener.precision.takes_half_out_of_object(value):
             early = _needing_fp32(widener, plain_uses, value)
-            is_plain = all(map(widener.takes_plain_cast, early))
+            is_named = isinstance(parent(value), ast.Assign)
+            is_plain = is_named and all(map(widener.takes_plain_cast, early))
             for each in early if is_plain else _needing_fp32(widener, uses, value):
                 widener.widen(_common_source(context, uses, each, leaving) or each)
 

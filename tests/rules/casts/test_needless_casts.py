@@ -208,7 +208,8 @@ class Pool(nn.Module):
         weights = F.softmax(scores, dim=-1)
         return torch.einsum("blh,bl->bh", states, weights)
 """
-    forward = "h = self.pools[0](x.view(16, 2, 4), self.body(x)[:, :2])\nassert h.dtype == torch.float32\n"
+    forward = "h = self.pools[0](x.view(16, 2, 4), self.body(x)[:, :2])\n"
+    forward += "assert h.dtype == torch.float32\n"
     build = "self.pools = nn.ModuleList([Pool()])"
     trial = Trial(tmp_path, top=top, build=build, forward=forward + "return self.head(x) + h")
     assert trial.agrees() and "half_to_float" not in rewritten(trial)
@@ -224,7 +225,8 @@ class Score(Metric):
         self.seen = step["scores"].cpu().numpy() * 2
 
 class Trainer(Model):
-    def start(self):
+    def start(self, options):
+        options.update(amp=True)
         self.net, self.optimizer = amp.initialize(self.net, self.optimizer, opt_level="O1")
 
     def train_step(self, x, y):
