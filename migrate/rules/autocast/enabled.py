@@ -102,7 +102,10 @@ class Switches:
 
     def can_switch(self, nodes: Sequence[ast.AST]) -> bool:
         """Only what Apex was started for is worth marking the model: others may stay in fp32."""
-        is_wanted = not self.home or any(map(self.computes_loss, nodes))
+        setup = self.context.setup
+        inferring = (setup.activities[i] for i in setup.initializes if not i.optimizers)
+        infers = any(activity.covers(nodes[0]) for activity in inferring)
+        is_wanted = infers or not self.home or any(map(self.computes_loss, nodes))
         return bool(
             self.is_reachable(nodes[0])
             or self.pass_of_either_precision(nodes)

@@ -171,3 +171,53 @@ def test_each_reader_is_noted_where_o2_can_be_chosen():
     findings = migrated({"train.py": program}).result.findings
 
     assert [each.line for each in findings if each.code == "AMP207"] == [11, 13, 14]
+
+
+SHARED_EVALUATION = {
+    "training.py": """\
+import torch
+from apex import amp
+
+def evaluate(model):
+    with torch.no_grad():
+        return model(torch.ones(2, 4).cuda()).sum().item()
+
+def train(fp16):
+    model = torch.nn.Linear(4, 2).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model, optimizer = amp.initialize(model, optimizer, opt_level="O2", enabled=fp16)
+    with amp.scale_loss(model(torch.ones(2, 4).cuda()).mean(), optimizer) as scaled:
+        scaled.backward()
+    optimizer.step()
+    evaluate(model)
+
+if __name__ == "__main__":
+    train(True)
+""",
+    "predict.py": """\
+import sys
+import torch
+from apex import amp
+from training import evaluate
+
+def load(fp16):
+    layer = torch.nn.Linear(4, 2)
+    layer.register_forward_hook(lambda layer, given, made: print(made.dtype))
+    model = torch.nn.Sequential(layer).cuda()
+    if fp16 and torch.cuda.device_count() < 9:
+        model = amp.initialize(model, opt_level="O2", verbosity=0)
+    return model
+
+def main():
+    evaluate(load(len(sys.argv) > 1))
+
+main()
+""",
+}
+
+
+@pytest.mark.parametrize(("args", "dtype"), [(["--fp16"], "float16"), ([], "float32")])
+def test_inference_keeps_its_flag_where_training_shares_its_evaluation(args, dtype, tmp_path):
+    rewrite(write_files(tmp_path, SHARED_EVALUATION))
+
+    assert run_program(tmp_path, "predict.py", args, emulate_cuda=True) == f"torch.{dtype}\n"
