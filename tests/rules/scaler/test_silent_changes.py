@@ -180,7 +180,9 @@ from apex import amp
 
 def evaluate(model):
     with torch.no_grad():
-        return model(torch.ones(2, 4).cuda()).sum().item()
+        for x in torch.utils.data.DataLoader(torch.ones(2, 4), batch_size=2):
+            total = model(x.cuda()).sum().item()
+    return total
 
 def train(fp16):
     model = torch.nn.Linear(4, 2).cuda()
@@ -195,6 +197,7 @@ if __name__ == "__main__":
     train(True)
 """,
     "predict.py": """\
+import os
 import sys
 import torch
 from apex import amp
@@ -204,7 +207,8 @@ def load(fp16):
     layer = torch.nn.Linear(4, 2)
     layer.register_forward_hook(lambda layer, given, made: print(made.dtype))
     model = torch.nn.Sequential(layer).cuda()
-    if fp16 and torch.cuda.device_count() < 9:
+    device = "cpu" if os.environ.get("NO_GPU") else "cuda"
+    if fp16 and "cuda" in device:
         model = amp.initialize(model, opt_level="O2", verbosity=0)
     return model
 
