@@ -95,12 +95,13 @@ def remove_equal_fallbacks(draft: Draft) -> None:
 
 
 def remove_version_tests(draft: Draft) -> None:
-    """Its arm for an old torch imported Apex, and now only sets flags."""
+    """Its arm for an old torch imported Apex, and now only sets flags and imports names."""
     imports = filter(apex_aliases, draft.old.imports)
     for_apex = {(unparse(b.test), truth) for each in imports for b, truth in dead_branches(each)}
     for branch in find(ast.If, draft.new.tree) if for_apex else ():
         for truth, arm in ((True, branch.body), (False, branch.orelse)):
-            if (unparse(branch.test), truth) in for_apex and arm and all(map(flag_set_by, arm)):
+            is_idle = all(flag_set_by(s) or isinstance(s, ast.ImportFrom) for s in arm)
+            if (unparse(branch.test), truth) in for_apex and arm and is_idle:
                 draft.edits.answer(branch, not truth)
 
 
