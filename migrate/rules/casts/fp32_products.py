@@ -67,8 +67,9 @@ def keep_fp32_products(context: Context, widener: Widener, coverage: Coverage) -
     for call in calls:
         # Without autocast the factors must match, and other products may now give half precision.
         if _is_explicit(context, call) or (len(calls) < len(changed) and len(factors_of(call)) > 1):
+            peer = _fp32_peer(widener, call)
             for factor in filter(widener.precision.cannot_rule_out_half, factors_of(call)):
-                if not widener.takes_plain_cast(factor) and (peer := _fp32_peer(widener, call)):
+                if peer and not widener.takes_plain_cast(factor):
                     context.edits.call_method(factor, f".to({peer.id}.dtype)")
                 else:
                     widener.widen(factor, is_tensor=True)
@@ -81,7 +82,9 @@ def _fp32_peer(widener: Widener, call: ast.Call) -> ast.Name | None:
     axes = re.fullmatch(r"(\w+), ?(\w+) ?-> ?(\w*)", str(constant(argument(call, 0))))
     is_summed = axes and set(axes[1]) & set(axes[2]) - set(axes[3])
     names = (each for each in factors_of(call) if is_summed and isinstance(each, ast.Name))
-    return next((x for x in names if not widener.precision.cannot_rule_out_half(x)), None)
+    # A cast around a name leaves the variable as it was, and `name.dtype` reads that.
+    uncast = (each for each in names if each not in widener.precision.widened)
+    return next((x for x in uncast if not widener.precision.cannot_rule_out_half(x)), None)
 
 
 def _write_as_permute(context: Context, call: ast.Call) -> bool:
