@@ -55,6 +55,8 @@ _HOLDERS = {"torch.nn.ModuleList", "torch.nn.ModuleDict"}
 _HANDS_BACK = ("torch.nn.Identity", "torch.nn.Flatten")
 _FLOATING_FIELDS = ("data", "T", "logits", "loss", "last_hidden_state", "pooler_output")
 _ALSO_OF_ARRAYS = ("mean", "std", "var")
+_KEEP_INTEGERS = frozenset({"sum", "cumsum", "cumprod", "prod", "pow"})
+_MAKE_FLOATS = (FLOATING | {"float"}) - _KEEP_INTEGERS
 _ANY_ITEM = -1
 _Index = int | str | None
 
@@ -250,7 +252,7 @@ class FloatingOrigins:
             yield from _decided(self._of(donor), Floating.YES)
         elif self.only_layers and name not in SHAPING - {"cat", "stack"} | {"cpu", "float"}:
             yield Floating.NO
-        elif name in FLOATING | {"float"} and (is_function or not _may_be_of_an_array(call)):
+        elif name in _MAKE_FLOATS and (is_function or not _may_be_of_an_array(call)):
             yield Floating.YES
         elif name in ("zeros", "ones", "empty", "rand", "randn") and is_function:
             is_plain = all(keyword.arg in ("device", "requires_grad") for keyword in call.keywords)
@@ -265,7 +267,7 @@ class FloatingOrigins:
         elif name in ("cat", "stack"):
             # One floating item is enough, and the first is the one that is always there.
             yield from _decided(self._of(operand, 0), Floating.YES)
-        elif name in KEEPS_THE_TENSOR | {*_ALSO_OF_ARRAYS} or (
+        elif name in KEEPS_THE_TENSOR | {*_ALSO_OF_ARRAYS, *_KEEP_INTEGERS} or (
             (name in ("zeros_like", "ones_like", "empty_like") and not call.keywords)
             or (name in ("chunk", "split", "unbind") and index is not None)
             or (name in RANKING and index == 0)

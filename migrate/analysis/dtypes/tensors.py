@@ -30,8 +30,6 @@ from .torch_ops import FLOATING, KEEPS_THE_TENSOR, RANKING, REFUSES_INTEGERS, SH
 _ONLY_OF_TENSORS = (KEEPS_THE_TENSOR | FLOATING | RANKING | {"argmax", "size", "item"}) - {
     *("cat", "stack", "einsum", "cuda", "sort", "multi_dot")
 }
-_OF_FLOATS = REFUSES_INTEGERS | {"sigmoid"}
-"""A sigmoid is only ever taken of scores, and would cast integers itself."""
 _PLACE_OF_INDICES = {
     **dict.fromkeys(("torch.nn.Embedding", "torch.nn.functional.one_hot"), 0),
     **dict.fromkeys(("torch.nn.NLLLoss", "torch.nn.NLLLoss2d", "torch.nn.functional.nll_loss"), 1),
@@ -83,8 +81,8 @@ class Tensors:
 
     def _is_index(self, node: ast.AST) -> bool:
         above, callees = parent(node), self.passes.callees
-        if isinstance(above, ast.Subscript):
-            return above.value is node and self._is_index(above)
+        if isinstance(above, ast.Subscript):  # `batch["ids"]` says nothing of the other items
+            return above.value is node and has_axes(above) and self._is_index(above)
         if isinstance(above, ast.Attribute):
             is_view = above.attr in SHAPING & KEEPS_THE_TENSOR
             return is_view and self._is_index(call_of(above) or above)
@@ -120,7 +118,7 @@ class Tensors:
             is_view = isinstance(node, ast.Call) and last_name(node.func) in ("view", "reshape")
             return (is_view or has_axes(above)) and self._is_used_so(above, floating)
         if isinstance(above, ast.Attribute):
-            if above.attr in (_OF_FLOATS if floating else _ONLY_OF_TENSORS):
+            if above.attr in (REFUSES_INTEGERS if floating else _ONLY_OF_TENSORS):
                 return call_of(above) is not None
             passes_on = above.attr in SHAPING & KEEPS_THE_TENSOR or above.attr == "cpu"
             return passes_on and self._is_used_so(call_of(above) or above, floating)
@@ -145,7 +143,7 @@ class Tensors:
         return (
             is_function
             and self.passes.callees.is_torch_op(call)
-            and last_name(call.func) in (_OF_FLOATS if floating else _ONLY_OF_TENSORS)
+            and last_name(call.func) in (REFUSES_INTEGERS if floating else _ONLY_OF_TENSORS)
         )
 
 

@@ -88,9 +88,8 @@ FLOATING = (
         """sigmoid tanh relu leaky_relu sqrt mean logsigmoid dropout avg_pool2d adaptive_avg_pool2d
     max_pool2d batch_norm sin cos"""
     )
-    - _names("sum cumsum cumprod prod pow")
 )
-"""These take and give floating tensors."""
+"""These take and give floating tensors, though `sum`, `pow` and the like also keep integers."""
 
 RANKING = _names("max min topk sort kthvalue median mode")
 """Given a dimension these return values and indices."""

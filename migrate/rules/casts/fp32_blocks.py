@@ -8,7 +8,7 @@ from itertools import takewhile
 from ... import codes
 from ...analysis.dtypes.explicit_fp32 import ExplicitFp32
 from ...analysis.dtypes.precision import Precision
-from ...analysis.dtypes.torch_ops import LOWERED, SHAPING
+from ...analysis.dtypes.torch_ops import LOWERED, NEVER_CAST, SHAPING
 from ...analysis.forward.coverage import Coverage
 from ...analysis.forward.indifference import is_indifferent
 from ...analysis.forward.passes import Effect
@@ -68,9 +68,14 @@ def protect(context: Context, calls: list[ast.Call], is_alike: Callable[[ast.Cal
 
 
 def _may_join(context: Context, statement: ast.stmt) -> bool:
-    """Autocast also matches the dtypes in a write through an index."""
+    """Only plain tensor code: a function, a property or a write through an index may need casts."""
     is_plain = isinstance(statement, ast.Assign) and not find(ast.Subscript, *statement.targets)
-    return is_plain and is_indifferent(context.passes, statement)
+    return (
+        is_plain
+        and all(map(context.passes.callees.is_torch_op, find(ast.Call, statement)))
+        and all(each.attr in NEVER_CAST for each in find(ast.Attribute, statement))
+        and is_indifferent(context.passes, statement)
+    )
 
 
 def _may_take_its_statement(

@@ -36,6 +36,8 @@ from .op_differences import is_editable, tensors_among
 _HALF_MAX = 65504
 _NEWLY_CAST = LOWERED_ONLY_BY_AUTOCAST | {"softmax", "log_softmax", "logsumexp", "gelu"}
 """Apex left these in the dtype of their input; autocast does not."""
+_FILLS = ("scatter", "scatter_")
+"""Like a write through an index, these take a number as well as a tensor."""
 _BUFFERS = {"zeros", "empty", "ones", "full", "clone"}
 _BUFFERS |= {"zeros_like", "empty_like", "new_zeros", "new_empty"}
 
@@ -54,11 +56,16 @@ def fix_mixed_dtypes(context: Context, precision: Precision) -> None:
         is_changed = any(_follows_a_new_cast(context, each) for each in (target, value))
         # At O2 all was half precision inside the model, and now only what autocast lowers is.
         has_half = halves_weights and any(map(precision.may_be_half, (target, value)))
-        is_tensor = isinstance(write, ast.Call) or _is_tensor(context, precision, value)
-        if is_tensor and precision.casts.may_be_cast(write) and (is_changed or has_half):
+        if not (precision.casts.may_be_cast(write) and (is_changed or has_half)):
+            continue
+        takes_number = not isinstance(write, ast.Call) or last_name(write.func) in _FILLS
+        if not takes_number or _is_tensor(context, precision, value):
             context.edits.call_method(value, f".to({text_of(target)}.dtype)")
             message = "the value is now cast to the dtype of the tensor that it is written into"
             context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", write, message)
+        elif precision.cannot_rule_out_half(value):
+            message = f"if this is a tensor, it may now need `.to({text_of(target)}.dtype)`"
+            context.plan.note(codes.HALF_OUTPUTS, value, message)
 
 
 def model_files(context: Context, word: str) -> list[Module]:
@@ -172,7 +179,17 @@ def _is_buffer(context: Context, target: ast.expr) -> bool:
 def _is_tensor(context: Context, precision: Precision, value: ast.expr) -> bool:
     makers = context.flow.makers(context.flow.values(value))
     is_parameter = bool(makers) and all(each.endswith(".Parameter") for each in makers)
-    return is_parameter or precision.may_be_half(value) or context.tensors.is_tensor(value)
+    is_half = precision.may_be_half(value) and not _may_be_a_number(context, value)
+    return is_parameter or is_half or context.tensors.is_tensor(value)
+
+
+def _may_be_a_number(context: Context, value: ast.expr) -> bool:
+    """As `fill` is after `fill = x.min() if is_dense else 0`, and `max(x.min(), -1)`."""
+    is_choice = isinstance(value, ast.Call) and dotted(value.func) in ("min", "max")
+    return is_choice or any(
+        isinstance(each, v.Constant) and isinstance(each.node.value, int | float)
+        for each in context.flow.values(value)
+    )
 
 
 def _is_matched(target: ast.expr, value: ast.expr) -> bool:
