@@ -69,7 +69,7 @@ def keep_fp32_products(context: Context, widener: Widener, coverage: Coverage) -
         if _is_explicit(context, call) or (len(calls) < len(changed) and len(factors_of(call)) > 1):
             peer = _fp32_peer(widener, call)
             for factor in filter(widener.precision.cannot_rule_out_half, factors_of(call)):
-                if peer and not widener.takes_plain_cast(factor):
+                if peer:  # right even if the peer is in half precision after all
                     context.edits.call_method(factor, f".to({peer.id}.dtype)")
                 else:
                     widener.widen(factor, is_tensor=True)

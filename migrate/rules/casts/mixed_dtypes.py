@@ -36,8 +36,6 @@ from .op_differences import is_editable, tensors_among
 _HALF_MAX = 65504
 _NEWLY_CAST = LOWERED_ONLY_BY_AUTOCAST | {"softmax", "log_softmax", "logsumexp", "gelu"}
 """Apex left these in the dtype of their input; autocast does not."""
-_FILLS = ("scatter", "scatter_")
-"""Like a write through an index, these take a number as well as a tensor."""
 _BUFFERS = {"zeros", "empty", "ones", "full", "clone"}
 _BUFFERS |= {"zeros_like", "empty_like", "new_zeros", "new_empty"}
 
@@ -58,8 +56,7 @@ def fix_mixed_dtypes(context: Context, precision: Precision) -> None:
         has_half = halves_weights and any(map(precision.may_be_half, (target, value)))
         if not (precision.casts.may_be_cast(write) and (is_changed or has_half)):
             continue
-        takes_number = not isinstance(write, ast.Call) or last_name(write.func) in _FILLS
-        if not takes_number or _is_tensor(context, precision, value):
+        if not _takes_a_number(write, value) or _is_tensor(context, precision, value):
             context.edits.call_method(value, f".to({text_of(target)}.dtype)")
             message = "the value is now cast to the dtype of the tensor that it is written into"
             context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", write, message)
@@ -152,7 +149,17 @@ def _strict_writes(
             target = callees.operand_of(call) if place is not None else None
             if target and dotted(like := _made_like(target)) and callees.is_torch_op(call):
                 others = [each for each in call.args if each is not target]
-                yield from ((call, like, each) for each in tensors_among(others[place:][:1]))
+                count = 2 if last_name(call.func).startswith("lerp") else 1  # its weight too
+                yield from ((call, like, each) for each in tensors_among(others[place:][:count]))
+
+
+def _takes_a_number(write: ast.AST, value: ast.expr) -> bool:
+    """As an index, `scatter` and the weight of `lerp` do."""
+    if not isinstance(write, ast.Call):
+        return True
+    name = last_name(write.func).rstrip("_")
+    is_weight = name == "lerp" and value is write.args[-1] and not argument(write, None, "weight")
+    return name == "scatter" or is_weight
 
 
 def _made_like(tensor: ast.expr) -> ast.expr:
@@ -177,7 +184,8 @@ def _is_buffer(context: Context, target: ast.expr) -> bool:
 
 
 def _is_tensor(context: Context, precision: Precision, value: ast.expr) -> bool:
-    makers = context.flow.makers(context.flow.values(value))
+    whole = value.value if isinstance(value, ast.Subscript) else value
+    makers = context.flow.makers(context.flow.values(whole))
     is_parameter = bool(makers) and all(each.endswith(".Parameter") for each in makers)
     is_half = precision.may_be_half(value) and not _may_be_a_number(context, value)
     return is_parameter or is_half or context.tensors.is_tensor(value)

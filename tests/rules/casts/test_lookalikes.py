@@ -35,6 +35,8 @@ WRITES = {
     "converted": f'out = h.scatter(1, {BEST}, float("-inf")).exp()',
     "smaller": "out = h.clone()\nout[h < -3] = min(h.min(), -99)\nout = out.exp()",
     "either": "out = h.clone()\nfill = h.min() if len(x) > 99 else 0\nout[h < -3] = fill",
+    "share": "out = torch.lerp(h, x, self.share)",
+    "shares": "h = self.body(x)\nout = h.lerp(x, self.head.weight[0].sigmoid())",
     "tensor": f"out = h.scatter(1, {BEST}, self.body(x)[:, :1])",
 }
 
@@ -105,4 +107,21 @@ def test_a_sum_and_the_operand_of_a_sigmoid_may_hold_integers(tmp_path, counts):
         'return self.head(h) * weigh(out["counts"])[:, None]'
     )
     trial = Trial(tmp_path, top=COUNTS, forward=forward)
+    assert trial.outcome == "native" and trial.agrees()
+
+
+def test_a_factor_follows_a_peer_that_was_given_its_dtype(tmp_path):
+    graph = GRAPH.replace("self.links.to(x.device).to(x.dtype)", "self.links.to(x)")
+    graph = graph.replace("self.links.to(x.dtype)", "1")
+    top = graph.format('torch.einsum("vu,nu->nv", links, x) + F.normalize(x).mean()')
+    build = "self.layers = nn.Sequential(self.body, Graph())"
+    forward = 'h = self.head(self.layers(x) / 8)\nreturn torch.einsum("ni,nj->ni", h, h)'
+    trial = Trial(tmp_path, top=top, build=build, forward=forward)
+    assert trial.outcome == "native" and trial.agrees()
+
+
+def test_a_row_of_a_weight_is_cast_when_it_is_written(tmp_path):
+    build = "self.tokens = nn.Parameter(torch.ones(2, 8))"
+    forward = "out = self.body(x).clone()\nout[x[:, 0] > 0] = self.tokens[0]\nreturn self.head(out)"
+    trial = Trial(tmp_path, level="O2", build=build, forward=forward)
     assert trial.outcome == "native" and trial.agrees()
