@@ -63,7 +63,8 @@ UNSUPPORTED_INITIALIZE = _code(
     "unsupported-initialize",
     """The `initialize` call is part of a larger expression, gets its models through `*args`, or
     has an argument that `torch.amp` cannot express. Make it a statement of its own, with the
-    models and optimizers spelled out.""",
+    models and optimizers spelled out. A hard-coded O0 also gets this where it undid a cast of the
+    model or its input; remove that cast.""",
 )
 UNSUPPORTED_SCALE_LOSS = _code(
     "AMP102",

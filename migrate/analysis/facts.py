@@ -22,9 +22,9 @@ class Facts:
         self.activity = setup.activity
         self.availability = availability
         self.settings = Settings(setup.flow)
-        self.guards = Guards(setup, availability)
-        self.passes = Passes(setup)
         self.program = Program(setup)
+        self.guards = Guards(self.program, availability)
+        self.passes = Passes(setup)
         self.tensors = Tensors(self.passes, self.program)
         self.unused_classes = UnusedClasses(self.passes, self.program)
         self.events = Events(self.passes)

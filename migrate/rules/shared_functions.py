@@ -28,15 +28,15 @@ _ALWAYS_THERE = {*sys.stdlib_module_names, "torch", "numpy"}
 
 
 def define(edits: Edits, at: ast.AST, source: str, name: str | None = None) -> str:
-    """Puts a function or constant of ours in the node's file, and returns its name there."""
-    module, own = module_of(at), re.findall(r"(?m)^(?:def )?(\w+)", source)[0]
+    """Puts a definition or constant of ours in the node's file, and returns its name there."""
+    module, own = module_of(at), re.findall(r"(?m)^(?:def |class )?(\w+)", source)[0]
     name = name or fresh_name([own], [module.scope])
     lines = renamed_lines(source, own, name)
     docstring = next((i for i, line in enumerate(lines) if '"""' in line), None)
     quote = layout_of(module).quote
     lines = [line if i == docstring else line.replace('"', quote) for i, line in enumerate(lines)]
     if "torch." in source and "torch" not in module.scope.bindings:
-        if docstring is None:
+        if docstring is None or source.startswith("class "):
             edits.files[module].torch_users[module.tree] = None
         else:
             lines[docstring + 1 : docstring + 1] = _OWN_IMPORT

@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from ampmigrate.analysis.apex.availability import Availability
+from ampmigrate.analysis.apex.program import Program
 from ampmigrate.analysis.apex.references import apex_modules, find_references
 from ampmigrate.analysis.apex.setups import find_setups
 from ampmigrate.analysis.conditions.guards import Guards
@@ -36,7 +37,7 @@ def after_the_clip(rest_of_loop):
     modules = apex_modules(flow.project)
     references = find_references(flow, modules)
     (setup,) = find_setups(flow, references)
-    guards = Guards(setup, Availability(flow, modules, references))
+    guards = Guards(Program(setup), Availability(flow, modules, references))
     trace = Tracer(Events(Passes(setup)), guards).run({})
     clips = [node for node, _ in trace.nodes(Act.READ)]
     return {event.act for event in trace.reachable(clips, stops=lambda event: True)}

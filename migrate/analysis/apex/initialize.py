@@ -133,7 +133,10 @@ def _levels(flow: Flow, level: ast.expr | None) -> tuple[frozenset[str], frozens
         text for text in literals or settings.defaults(level) if isinstance(text, str)
     )
     accepted = frozenset(LEVELS).intersection(settings.choices(level)) or frozenset(LEVELS)
-    return usual if literals and usual else accepted, usual
+    # A configuration file may be run over the defaults, and switch mixed precision on.
+    is_variable = isinstance(level, ast.Name) and parent(level) is not None
+    may_be_set = is_variable and usual == {"O0"} and scope_of(level).module.reads_variables_by_name
+    return usual if literals and usual and not may_be_set else accepted, usual
 
 
 def _read_spread(

@@ -11,10 +11,12 @@ from ..python.flow import Flow, is_self
 from ..python.modules import scope_of
 from ..python.syntax import (
     arguments,
+    branches,
     call_of,
     constant,
     find,
     last_name,
+    loops_around,
     parent,
     receiver,
     same,
@@ -123,14 +125,14 @@ class Optimizers:
         """The calls that may have built it, wrappers and factories included."""
         return [value.call for value in optimizer.identity if isinstance(value, v.Returned)]
 
-    def trains(self, optimizer: Optimizer, model: ast.expr) -> bool:
-        """Whether it was built with parameters of this model."""
+    def trains(self, optimizer: Optimizer, model: ast.expr, surely: bool = False) -> bool:
+        """Whether it was built with parameters of this model; `surely`, not with a chosen few."""
         given = [a for call in self.constructions(optimizer) for a in arguments(call)[:2]]
         values = self.flow.values(model)
         return any(
             self.flow.may_be(values, set(filter(_identifies, self.flow.values(owner))))
             for argument in given
-            for owner in _parameter_owners(argument)
+            for owner in _parameter_owners(argument, surely)
         )
 
     def beside(self, optimizer: Optimizer, models: list[ast.expr]) -> Iterator[ast.expr]:
@@ -223,7 +225,15 @@ def _is_taken_apart(use: ast.expr) -> bool:
     return isinstance(above, ast.Subscript) and above.value is use
 
 
-def _parameter_owners(expression: ast.expr) -> list[ast.expr]:
+def _is_chosen(filling: ast.expr, user: ast.expr) -> bool:
+    """It is put in under a condition of its own, other than being trainable."""
+    around = [branch for branch, _ in branches(filling) if not within(user, branch)]
+    loops = (loop for loop in loops_around(filling) if not within(user, loop))
+    around += [each for each in find(ast.If, *loops) if find(ast.Continue, each)]
+    return any(last_name(getattr(b.test, "operand", b.test)) != "requires_grad" for b in around)
+
+
+def _parameter_owners(expression: ast.expr, surely: bool = False) -> list[ast.expr]:
     found: list[ast.expr] = []
     pending = [expression]
     for current in pending:
@@ -235,6 +245,7 @@ def _parameter_owners(expression: ast.expr) -> list[ast.expr]:
             found += [name] if value is name or current is expression else []
             # A list may be filled bit by bit, as in a loop over `named_parameters()`.
             steps = (b for b in reaching(name) if not isinstance(statement_of(b), ast.Assign))
-            sources = [value, *map(source_of, steps), *fillings(name)]
-            pending += [x for x in unique(sources) if x and x is not name and x not in pending]
+            added = filter(None, (*map(source_of, steps), *fillings(name)))
+            sources = [value, *(x for x in added if not (surely and _is_chosen(x, name)))]
+            pending += [x for x in unique(sources) if x is not name and x not in pending]
     return found

@@ -67,7 +67,7 @@ def instance_test(flow: Flow, kind: ast.expr) -> ast.expr | None:
 
 
 def is_filed_under_a_key(node: ast.AST) -> bool:
-    """In a table or a registry of things to call, where a function serves as well as a class."""
+    """In a table or a registry of things to call, where a class of another name serves too."""
     above = parent(node)
     if isinstance(above, ast.Call):
         return above.args[1:] == [node] and isinstance(constant(above.args[0]), str)

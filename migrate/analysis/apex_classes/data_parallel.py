@@ -48,6 +48,7 @@ from ..python.syntax import (
 _Path = ast.Name | ast.Attribute | ast.Subscript
 _NO_GRADIENT = ("item", "detach", "size", "numel", "dim", "len", "range", "long", "tolist")
 _TORCHS = re.compile(r"torch\..*\.DistributedDataParallel")
+_ALLOW_UNUSED = ("find_unused_parameters", "static_graph")
 _APEX_ONLY = ("disable_allreduce", "enable_allreduce", "allreduce_params", "needs_refresh")
 
 
@@ -72,9 +73,8 @@ def has_strict_twin(flow: Flow, wrapping: ast.Call) -> bool:
             names = flow.externals(call.func)  # These leave out what stands in for Apex.
             names += [imported_name(each) for each in bindings if isinstance(each, ast.alias)]
             twins += [call] * any(map(_TORCHS.fullmatch, names))
-    return bool(twins) and not any(
-        is_spread(call) or argument(call, None, "find_unused_parameters") for call in twins
-    )
+    lenient = (argument(call, None, option) for call in twins for option in _ALLOW_UNUSED)
+    return bool(twins) and not (any(map(is_spread, twins)) or any(lenient))
 
 
 def why_not_torch_ddp(project: Project, use: Reference, setups: list[Setup]) -> str | None:

@@ -5,6 +5,7 @@ was done to the old ones before the call was lost. torch's keep the parameters a
 """
 
 import ast
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,6 +37,8 @@ from ..python.syntax import (
 
 _LEAVE_LAYERS_ALONE = ("torch.", "numpy.", "builtins.", *(f"{n}." for n in sys.stdlib_module_names))
 _IMPORT_BY_NAME = ("importlib", "__import__", "imp", "pkgutil", "exec", "hydra", "pydoc", "mmcv")
+_FREEZES = re.compile(r"mm(det|seg|cls)\.|detectron2\.|torchvision\.models\.detection")
+"""These freeze a part of a backbone as they build it, by default or by a configuration."""
 _LISTINGS = ("parameters", "named_parameters")
 _HARMLESS_METHODS = frozenset(
     {"__init__", "to", "cuda", "float", "half", "load_state_dict", "state_dict", "add_module"}
@@ -81,7 +84,7 @@ def _may_bring_a_past(flow: Flow, call: ast.Call) -> bool:
     return (
         last_name(call.func) in ("load", "eval", "train", "from_pretrained")
         or bool(root and not reaching(root) and not flow.values(root))
-        or any(name.partition(".")[0] not in WELL_KNOWN for name in names)
+        or any(name.partition(".")[0] not in WELL_KNOWN or _FREEZES.match(name) for name in names)
     )
 
 

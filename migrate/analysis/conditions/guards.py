@@ -7,10 +7,10 @@ from functools import cache, cached_property
 from ..apex.availability import Availability, does_work
 from ..apex.initialize import Initialize
 from ..apex.names import SCALE_LOSS
-from ..apex.setups import Setup
+from ..apex.program import Program
 from ..python import values as v
 from ..python.bindings import sole_value
-from ..python.modules import module_of, scope_of
+from ..python.modules import Scope, module_of, scope_of
 from ..python.syntax import (
     NOT_CONSTANT,
     blocks,
@@ -28,7 +28,7 @@ from ..python.syntax import (
     unparse,
     within,
 )
-from .invariance import is_steady, is_used_up, varies_by_call
+from .invariance import is_changed_around, is_steady, is_used_up, varies_by_call
 from .settings import Settings
 
 _HAS_A_GPU = re.compile(
@@ -69,8 +69,8 @@ def negation(test: ast.expr) -> ast.expr:
 
 
 class Guards:
-    def __init__(self, setup: Setup, availability: Availability) -> None:
-        self.setup = setup
+    def __init__(self, program: Program, availability: Availability) -> None:
+        self.setup = setup = program.setup
         self.availability = availability
         self._around = cache(self._find_around)
         self.is_setting = cache(self._is_setting)
@@ -78,18 +78,23 @@ class Guards:
         self.is_only_for_apex = cache(self._is_only_for_apex)
         training = [i for i in setup.initializes if i.optimizers]
         self._given = [
-            [t for call in self._way_to(i) for t in self.around(call) if not is_used_up(t, call)]
-            + self.own_terms(i)
+            self._lasting(i.call) + self._around_helper(i.scope, program) + self.own_terms(i)
             for i in training
         ]
         self._assumed = [term for call in setup.calls(SCALE_LOSS) for term in self._exclusive(call)]
 
-    def _way_to(self, initialize: Initialize) -> list[ast.Call]:
-        """Its call, and the only call of a helper that holds it and does no training."""
-        calls, scope = self.setup.flow.calls, initialize.scope
-        is_helper = scope.outer and not any(receiver(call, "backward") for call in scope.calls)
-        sites = calls.callers(scope) if is_helper and not calls.escapes(scope) else []
-        return [initialize.call, *(site.call for site in sites if len(sites) == 1)]
+    def _lasting(self, call: ast.Call) -> list[ast.expr]:
+        return [term for term in self.around(call) if not is_used_up(term, call)]
+
+    def _around_helper(self, helper: Scope, program: Program) -> list[ast.expr]:
+        """The conditions of its only call, if it does no training and leaves them as they are."""
+        calls = self.setup.flow.calls
+        is_helper = helper.outer and not any(receiver(call, "backward") for call in helper.calls)
+        sites = calls.callers(helper) if is_helper and not calls.escapes(helper) else []
+        terms = self._lasting(sites[0].call) if len(sites) == 1 else []
+        if not terms or program.is_looked_up(helper):
+            return []
+        return [t for t in terms if not is_changed_around(t, sites[0].call, self.setup.flow)]
 
     def around(self, node: ast.AST, outside: ast.AST | None = None) -> list[ast.expr]:
         """The conditions on the way to a node, leaving out those that also lead to `outside`."""

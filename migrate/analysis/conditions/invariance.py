@@ -8,7 +8,7 @@ from ...sources.nodes import walk
 from ..apex.activity import Activity
 from ..python import values as v
 from ..python.bindings import reaching, sole_value
-from ..python.flow import is_self
+from ..python.flow import Flow, is_self
 from ..python.modules import Module, Scope, module_of, scope_of
 from ..python.syntax import (
     NOT_CONSTANT,
@@ -28,6 +28,7 @@ from ..python.syntax import (
     parent,
     root_name,
     start,
+    unique,
     unparse,
     walk_local,
     within,
@@ -92,6 +93,22 @@ def is_used_up(guard: ast.expr, call: ast.AST) -> bool:
             if spelled == spent and _is_tested_before(name, statement, call):
                 return True
     return False
+
+
+def is_changed_around(guard: ast.expr, call: ast.Call, flow: Flow) -> bool:
+    """In the `if` around the call, or by the functions that this runs."""
+    code: list[ast.AST] = [call, *(branch for branch, _ in branches(call)[:1])]
+    for each in code:
+        callees = (s.callee for c in find(ast.Call, each) for s in flow.calls.resolved(c))
+        code += [line for callee in unique(callees) for line in callee.body if line not in code]
+    names = set(map(last_name, find(ast.expr, guard))) - {""}
+    return any(
+        within(change, each)
+        for module in unique(map(module_of, code))
+        for name in names
+        for change in _changes_in(module, name)
+        for each in code
+    )
 
 
 def _is_tested_before(name: str, assignment: ast.Assign, call: ast.AST) -> bool:

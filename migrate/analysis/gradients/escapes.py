@@ -13,13 +13,16 @@ from ..python.solver import MAX_ITEMS
 from ..python.syntax import (
     Function,
     arguments,
+    branches,
     call_of,
     decorator_names,
     dominates,
+    early_exits,
     find,
     last_name,
     parent,
     receiver,
+    same,
     statement_of,
     unique,
     walk_local,
@@ -190,6 +193,8 @@ class Escapes:
         if is_guessed or self.reach.is_forward_pass(call):
             return
         callees = [x for x in open_values(self.flow, call.func) if not _is_in_sight(x, bool(sites))]
+        if _is_told_from_lists(call):
+            callees = [callee for callee in callees if not isinstance(callee, v.Container)]
         if sites:
             callees = [callee for callee in callees if self._is_other_code(call, callee)]
         if callees and not self._calls_what_it_decorates(call):
@@ -533,7 +538,16 @@ class Escapes:
 def _is_in_sight(callee: v.Value, has_sites: bool) -> bool:
     if isinstance(callee, v.Instance | v.Partial):
         return has_sites
-    return isinstance(callee, v.Callable | v.Class | v.Constant | v.Container)
+    return isinstance(callee, v.Callable | v.Class | v.Constant)
+
+
+def _is_told_from_lists(call: ast.Call) -> bool:
+    """By an `isinstance` on the way. Elsewhere a list stands for items that `extend` took."""
+    tests = [each.test for each in (*early_exits(call), *(b for b, _ in branches(call)))]
+    asked = (
+        c.args[0] for c in find(ast.Call, *tests) if last_name(c.func) == "isinstance" and c.args
+    )
+    return any(same(each, call.func) for each in asked)
 
 
 def _is_lookup(call: ast.Call) -> bool:

@@ -124,6 +124,10 @@ class Module:
                 found.setdefault(alias.name, []).append(alias.asname)
         return found
 
+    @property
+    def reads_variables_by_name(self) -> bool:
+        return not {"globals", "locals", "eval", "exec"}.isdisjoint(self.names)
+
     @cached_property
     def mentions_apex(self) -> bool:
         return "apex" in self.source.text or "amp_C" in self.source.text

@@ -187,13 +187,11 @@ class _Sorter:
             calls = slice_of(self.events.passes, loss).calls
             always = [c.func for c in calls if set(branches(c)) <= set(branches(backward.node))]
             trains = self.events.setup.optimizers.trains
-            sure = {
-                s
-                for s in backward.slots
-                if any(trains(o, model) for o in self.events.optimizers[s] for model in always)
-            }
-            if sure and not step.slots & sure:
-                return True
+            owned = [(s, o) for s in backward.slots for o in self.events.optimizers[s]]
+            for surely in (False, True):
+                fed = {s for s, o in owned if any(trains(o, model, surely) for model in always)}
+                if fed and not step.slots & fed:
+                    return True
         return False
 
     def _sort_readers(self, plan: Schedule) -> None:

@@ -130,7 +130,7 @@ class OtherApex:
             or any(self._is_shared(use) or not self._is_imported_for(use) for use in uses)
             or not {home.path for home in homes}.issuperset(project.files_with(kind))
             or any(len(home.mentions(kind)) > len(uses) for home in homes)
-            or any(project.is_offered(home.path) for home in homes)
+            or any(project.is_offered(home.path) or home.reads_variables_by_name for home in homes)
         ):
             return False
         for test in tests:

@@ -23,7 +23,12 @@ from ...codes import Code
 from ...edits import Part
 from ..outcome import Fate
 from ..spelling import fresh_name
-from .helpers import ACCEPT_APEX_CHECKPOINTS, MAKE_ADAMW, SMOOTHED_CROSS_ENTROPY, WITH_LOCAL_BUFFERS
+from .helpers import (
+    ACCEPT_APEX_CHECKPOINTS,
+    RESUMABLE_ADAMW,
+    SMOOTHED_CROSS_ENTROPY,
+    WITH_LOCAL_BUFFERS,
+)
 
 _ADAM = (
     "params",
@@ -244,7 +249,7 @@ class Counterparts:
         if not use.call:
             for option in filter(self.project.files_with, _ONLY_APEXS_ADAM):
                 raise NotTheSame(f"it may be given `{option}`, which torch's lacks")
-            made.helper = MAKE_ADAMW
+            made.helper = RESUMABLE_ADAMW
             return made
         if may_be_resumed(self.flow, use.call):
             made.through = ACCEPT_APEX_CHECKPOINTS

@@ -12,27 +12,34 @@ def smoothed_cross_entropy(logits, labels, smoothing=0.0, padding_idx=0, half_to
     )'''
 
 _ADD_STEPS = """\
-    def add_steps(_, saved):
         groups = saved["param_groups"]
         steps = {key: group.get("step", 0) for group in groups for key in group["params"]}
-        state = {key: {"step": steps[key], **own} for key, own in saved["state"].items() if own}
-        return {**saved, "state": state}
-
-    optimizer.register_load_state_dict_pre_hook(add_steps)
-    return optimizer"""
+        state = {key: {"step": steps[key], **own} for key, own in saved["state"].items() if own}"""
 
 ACCEPT_APEX_CHECKPOINTS = f'''\
 def accept_apex_checkpoints(optimizer):
     """Lets it resume from Apex's FusedAdam, which kept the step count in each parameter group."""
 
-{_ADD_STEPS}'''
+    def add_steps(_, saved):
+{_ADD_STEPS}
+        return {{**saved, "state": state}}
 
-MAKE_ADAMW = f'''\
-def make_adamw(params, lr=1e-3, *, weight_decay=0.0, **options):
+    optimizer.register_load_state_dict_pre_hook(add_steps)
+    return optimizer'''
+
+# A registry may subclass what it holds, or pick the options by its signature.
+RESUMABLE_ADAMW = f'''\
+class ResumableAdamW(torch.optim.AdamW):
     """AdamW with no decay by default. It also resumes from checkpoints of Apex's FusedAdam."""
-    optimizer = torch.optim.AdamW(params, lr, weight_decay=weight_decay, **options)
 
-{_ADD_STEPS}'''
+    def __init__(
+        self, params, lr=1e-3, *, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0, amsgrad=False
+    ):
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
+
+    def load_state_dict(self, saved):
+{_ADD_STEPS}
+        super().load_state_dict({{**saved, "state": state}})'''
 
 WITH_LOCAL_BUFFERS = '''\
 def with_local_buffers(wrapper):

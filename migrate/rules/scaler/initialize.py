@@ -6,10 +6,12 @@ from ... import codes
 from ...analysis.apex.initialize import Initialize
 from ...analysis.apex.names import MASTER_PARAMS, SCALE_LOSS
 from ...analysis.dtypes.float64 import float64_sources
-from ...analysis.python.bindings import uses_of
+from ...analysis.python.bindings import reads_of_result, uses_of
 from ...analysis.python.syntax import (
     constant,
     last_name,
+    parent,
+    receiver,
 )
 from ...edits import Line
 from ..context import Context
@@ -50,7 +52,20 @@ def check_initialize(context: Context, initialize: Initialize) -> None:
                 " `amp.scale_loss`"
             )
             raise Obstacle(codes.PRIVATE_API, call, message)
+    if initialize.levels == {"O0"} and (cast := _undone_cast(context)):
+        message = "at O0 Apex cast the model and its inputs back to fp32; remove this cast"
+        raise Obstacle(codes.UNSUPPORTED_INITIALIZE, cast, message)
     _report(context, initialize)
+
+
+def _undone_cast(context: Context) -> ast.Call | None:
+    """Of the model, or of what it is given."""
+    for cast in context.program.calls_named("half", "bfloat16", "double"):
+        takers = (parent(read) for read in reads_of_result(cast))
+        is_input = any(isinstance(c, ast.Call) and context.passes.is_model_call(c) for c in takers)
+        if is_input or any(map(context.passes.is_model, (cast, receiver(cast) or cast))):
+            return cast
+    return None
 
 
 def is_always_off(context: Context) -> bool:

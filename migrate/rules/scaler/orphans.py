@@ -1,6 +1,7 @@
 """Apex's code behind a flag that nothing turns on."""
 
 import ast
+from itertools import takewhile
 
 from ... import codes
 from ...analysis.apex.names import SCALE_LOSS
@@ -11,7 +12,15 @@ from ...analysis.gradients.origins import built_by, open_values
 from ...analysis.python import values as v
 from ...analysis.python.bindings import assigned_value
 from ...analysis.python.modules import Module, module_of, scope_of, text_of
-from ...analysis.python.syntax import branches, constant, dotted, find, receiver, statement_of
+from ...analysis.python.syntax import (
+    branches,
+    constant,
+    dotted,
+    find,
+    is_pure,
+    receiver,
+    statement_of,
+)
 from ..plan import Obstacle, Plan
 
 
@@ -90,7 +99,8 @@ def _drop_arms(setup: Setup, plan: Plan, module: Module, switch: str) -> None:
 def _switches(setup: Setup, branch: ast.If | ast.IfExp, truth: bool) -> list[str]:
     """The variables that keep this arm from running."""
     terms = conjuncts(branch.test, truth) if isinstance(branch, ast.If) else []
-    return [t.id for t in terms if isinstance(t, ast.Name) and _is_always_false(setup, t)]
+    idle = takewhile(is_pure, terms)  # A call before the switch runs all the same.
+    return [t.id for t in idle if isinstance(t, ast.Name) and _is_always_false(setup, t)]
 
 
 def _is_always_false(setup: Setup, name: ast.Name) -> bool:

@@ -63,10 +63,16 @@ def _put_back(
         if not all(same(*pair) for target in later.targets for pair in pairs_of(target, value)):
             break
         found.append(later)
-    is_all = all(scope.lookup(name) is scope for name in packed) and all(
-        statement_of(use) in found for target, _ in pairs for use in uses_of(target)
-    )
-    return found if is_all else []
+    uses = [use for target, _ in pairs for use in uses_of(target)]
+    # `del results` and `results += more` need it too.
+    uses += [
+        name
+        for name in find(ast.Name, *scope.body)
+        if name.id in packed and isinstance(statement_of(name), ast.Delete | ast.AugAssign)
+    ]
+    is_local = all(scope.lookup(name) is scope for name in packed)
+    is_all = is_local and all(statement_of(use) in found for use in uses)
+    return found if is_all and not scope.module.reads_variables_by_name else []
 
 
 def _picked(read: ast.expr, packed: dict[str, ast.expr]) -> ast.expr | None:
