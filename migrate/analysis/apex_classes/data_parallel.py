@@ -18,6 +18,7 @@ from ..extensions.builds import imported_name
 from ..forward.passes import Kind, Passes
 from ..forward.slices import slice_of
 from ..forward.weight_cache import runs_without_gradients
+from ..gradients.libraries import makes_settings
 from ..project.index import Project
 from ..python import values as v
 from ..python.bindings import as_read, fillings, reaching, source_of
@@ -192,7 +193,7 @@ def _may_give_a_parameter(flow: Flow, model: ast.AST, is_called: bool) -> bool:
     is_used_as_layer = is_called or bool(call_of(part)) or last_name(part) in ("weight", "bias")
     may_have_weights = (
         not values
-        or any(name.startswith("torch") for name in sources)
+        or not all(map(makes_settings, sources))
         or any(isinstance(x, v.Container | v.Callable | v.Untraced) for x in values)
         or (any(map(v.has_identity, values)) and is_used_as_layer)
     )

@@ -43,6 +43,9 @@ _TOOLBOXES = _names(
 WELL_KNOWN = (
     _NEVER_READ | _TOOLBOXES | {"amp_C", "apex_C", "opt_einsum", "geffnet", "resnest", "clip"}
 )
+_SETTINGS = sys.stdlib_module_names | _names(
+    "numpy yaml ruamel toml easydict yacs omegaconf munch addict attr ml_collections"
+)
 _TRAINING_PART = re.compile(
     r"optim|(?<!pre)train|runner|hook|engine|solver|scaler|grad|clip|callback|task|\?", re.I
 )
@@ -151,6 +154,11 @@ def only_handles_data(name: str) -> bool:
     return never_reads(name) and not (
         is_general or makes_optimizer(name) or may_return_anything(name)
     )
+
+
+def makes_settings(name: str) -> bool:
+    """What it makes has no weights, unlike a library's layer."""
+    return package_of(name) in _SETTINGS or "Config" in name
 
 
 def may_return_anything(name: str) -> bool:

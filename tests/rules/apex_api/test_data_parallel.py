@@ -1,5 +1,8 @@
 """Where torch's DistributedDataParallel takes the place of Apex's, the result is run on it."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -91,6 +94,22 @@ def test_the_shim_stays_where_torchs_raises(lines):
     by_hand = program(lines, TORCH).replace("()))\nopt", "()), find_unused_parameters=True)\nopt")
     with pytest.raises(RuntimeError, match="ready only once"):
         trained(by_hand)
+
+
+@pytest.mark.parametrize("use", ["net.module.head.centers.sum()", "metric.pull(net.module.head)"])
+def test_a_librarys_layer_has_parameters_of_any_name(use, monkeypatch):
+    def build():
+        return torch.nn.ParameterDict({"centers": torch.nn.Parameter(torch.ones(2))})
+
+    library = SimpleNamespace(Centers=build, pull=lambda layer: layer.centers.sum())
+    monkeypatch.setitem(sys.modules, "metric", library)
+    source = "import metric" + program(f"loss = output.sum() + {use}")
+    source = source.replace(", nn.Linear(2, 2)", ", metric.Centers()")
+
+    assert migrated({"a.py": source}).findings == {("AMP303", "shim")}
+    by_hand = source.replace("()))\nopt", "()), find_unused_parameters=True)\nopt")
+    with pytest.raises(RuntimeError, match="ready only once"):
+        trained(by_hand.replace(APEX, TORCH))
 
 
 def test_one_script_does_not_hold_back_another():
