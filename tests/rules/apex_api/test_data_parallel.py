@@ -96,7 +96,7 @@ def test_the_shim_stays_where_torchs_raises(lines):
         trained(by_hand)
 
 
-@pytest.mark.parametrize("use", ["net.module.head.centers.sum()", "metric.pull(net.module.head)"])
+@pytest.mark.parametrize("use", ["sum(net.module.head.centers)", "metric.pull(net.module.head)"])
 def test_a_librarys_layer_has_parameters_of_any_name(use, monkeypatch):
     def build():
         return torch.nn.ParameterDict({"centers": torch.nn.Parameter(torch.ones(2))})
