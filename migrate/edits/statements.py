@@ -93,6 +93,9 @@ class Statements:
         self, sharing: list[ast.stmt], line: cst.SimpleStatementLine | cst.SimpleStatementSuite
     ) -> list[_Row]:
         """A row for each statement of a line. The last keeps the comment."""
+        new = list(self._edit(sharing[0]).substitute or ())
+        if new[-1:] == [(each,) for each in sharing] and isinstance(line, cst.SimpleStatementLine):
+            return [_Row(sharing, [], [*self.new(new[:-1]), line])]  # It only gains lines above.
         rows, end, semicolon = [], line.trailing_whitespace, line.body[-1].semicolon
         if isinstance(semicolon, cst.Semicolon):
             end = end.with_changes(whitespace=semicolon.whitespace_after)
