@@ -10,7 +10,7 @@ from ..gradients.order import Order
 from ..gradients.protocol import Grads, Outcome
 from ..obstacle import Obstacle
 from ..python.modules import text_of
-from ..python.syntax import argument, branches, find, loops_around, receiver, within
+from ..python.syntax import argument, branches, exclusive, find, loops_around, receiver, within
 from .early_readers import sets_gradients
 
 _CLEARING = (Act.ZERO, Act.MAYBE_ZERO)
@@ -25,6 +25,7 @@ def check_zeroing(order: Order, steps: list[Event]) -> Iterator[Event]:
         first = order.after(step, slot, *_CLEARING, Act.BACKWARD)
         soon = [event for event in first if event.act in _CLEARING]
         met = [e for e in first if e.act is Act.BACKWARD and _is_applied(order, e, slot)]
+        met = [e for e in met if not order.tracer.guards.are_exclusive(step.node, e.node)]
         clearings = [e for e in order.after(step, slot, Act.STEP) if e.act in _CLEARING]
         if met and _is_never_cleared(order, step, slot, met, soon):
             raise _uncleared(step, "the gradients are not cleared after this step")
@@ -58,7 +59,8 @@ def _is_never_cleared(
     """On any path to one of these backward passes. A framework may clear between its calls."""
     prepared = {e for each in clearings for e in order.after(each, slot, Act.BACKWARD)}
     repeats = any(loops_around(site) for site in order.sites(step.node))
-    return repeats and not prepared.issuperset(met)
+    # Two arms of one `if` may never run in turn.
+    return repeats and any(e not in prepared and not exclusive(step.node, e.node) for e in met)
 
 
 def _is_cleared_too_rarely(

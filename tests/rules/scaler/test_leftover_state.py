@@ -126,3 +126,50 @@ def test_gradients_left_in_the_other_network_are_named(is_late, tmp_path):
 
     agrees = float(run_program(tmp_path)) == pytest.approx(before, rel=0.01)
     assert (agrees, "AMP219" not in codes) == (is_late, is_late)
+
+
+TWO_WAYS = """\
+import torch
+from apex import amp
+
+class Trainer:
+    def __init__(self, params):
+        self.params, self.model = params, torch.nn.Linear(4, 1)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        if params.amp >= 0:
+            getattr(self, "start")()
+
+    def start(self):
+        self.model, self.optimizer = amp.initialize(self.model, self.optimizer, verbosity=0)
+
+    def optimize(self, loss):
+        if self.params.amp == -1:
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+        else:
+            with amp.scale_loss(loss, self.optimizer) as scaled:
+                scaled.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--amp", type=int)
+torch.manual_seed(0)
+trainer = Trainer(parser.parse_args())
+for x in torch.randn(4, 8, 4):
+    trainer.optimize(trainer.model(x).pow(2).mean())
+print(trainer.model.bias.item())
+"""
+
+
+@pytest.mark.parametrize("level", ["-1", "1"])
+def test_each_arm_of_a_setting_may_clear_at_another_time(level, tmp_path):
+    write_files(tmp_path, {"train.py": TWO_WAYS})
+    before = float(run_program(tmp_path, args=["--amp", level], redirect_apex=True))
+
+    report = rewrite("--device=cpu", tmp_path)
+
+    assert [setup["outcome"] for setup in report["setups"]] == ["native"]
+    assert float(run_program(tmp_path, args=["--amp", level])) == pytest.approx(before, rel=0.01)
