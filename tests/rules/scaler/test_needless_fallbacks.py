@@ -382,5 +382,11 @@ def test_the_condition_around_a_helper_rules_out_the_plain_branch(on, off, tmp_p
     assert "loss.backward()" in text
 
 
-def test_a_plain_branch_within_the_bound_may_run_with_the_scaler():
-    assert "AMP107" in codes_of(LEVELS.format(on="params.level >= 0", off="params.level == 0"))
+def test_a_plain_branch_within_the_bound_may_run_with_the_scaler(tmp_path):
+    runs = (((), "torch.float16"), (("--level=0",), "torch.float16"))
+
+    text, _ = compare(
+        tmp_path, LEVELS.format(on="params.level >= 0", off="params.level == 0"), runs
+    )
+
+    assert "loss.backward()" not in text
