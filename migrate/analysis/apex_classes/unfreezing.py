@@ -5,7 +5,7 @@ import ast
 from ..python import values as v
 from ..python.bindings import assigned_value, reaching, source_of
 from ..python.flow import Flow
-from ..python.modules import module_of, scope_of
+from ..python.modules import module_of
 from ..python.syntax import (
     argument,
     arguments,
@@ -56,10 +56,7 @@ def thawed_after(flow: Flow, wrapping: ast.Call) -> ast.AST | None:
 
 def _trains_after_return(flow: Flow, wrapping: ast.Call) -> bool:
     """Unlike a function that wraps and trains, and is followed only by a test."""
-    calls = [wrapping]
-    for call in calls:
-        sites = flow.calls.callers(scope_of(call)) if scope_of(call).outer else []
-        calls += [site.call for site in sites if site.call not in calls]
+    calls = flow.calls.leading_to(wrapping)
     own = code_beside(flow, wrapping, after=True, up=False)
     beyond = [each for call in calls[1:] for each in code_beside(flow, call, after=True, up=False)]
     return (

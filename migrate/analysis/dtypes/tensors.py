@@ -161,7 +161,7 @@ def is_written_into(value: ast.AST) -> bool:
     if isinstance(above, ast.keyword):
         return above.arg == "out"
     if isinstance(above, ast.Call) and above.args[:1] == [value]:
-        return _is_in_place(last_name(above.func))
+        return is_in_place(last_name(above.func))
     if not isinstance(above, ast.Subscript | ast.Attribute) or above.value is not value:
         return False
     if not isinstance(above.ctx, ast.Load):
@@ -169,10 +169,10 @@ def is_written_into(value: ast.AST) -> bool:
     if (call := call_of(above)) is None:
         return is_written_into(above)
     name = last_name(above)
-    return _is_in_place(name) or (name in SHAPING | {"detach"} and is_written_into(call))
+    return is_in_place(name) or (name in SHAPING | {"detach"} and is_written_into(call))
 
 
-def _is_in_place(method: str) -> bool:
+def is_in_place(method: str) -> bool:
     return method.endswith("_") and not method.startswith("_") and method != "requires_grad_"
 
 

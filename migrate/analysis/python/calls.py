@@ -110,6 +110,14 @@ class CallGraph:
             self._callers[function] = unique(found)
         return self._callers[function]
 
+    def leading_to(self, *nodes: ast.AST) -> list[ast.AST]:
+        """The nodes, and every call through which one of them may be reached."""
+        found = list(nodes)
+        for node in found:
+            sites = self.callers(scope_of(node)) if scope_of(node).outer else []
+            found += [site.call for site in sites if site.call not in found]
+        return found
+
     def resolved(self, call: ast.Call) -> tuple[CallSite, ...]:
         return self._resolved[call]
 

@@ -101,17 +101,19 @@ class Switches:
         )
 
     def can_switch(self, nodes: Sequence[ast.AST]) -> bool:
-        """Only what Apex was started for is worth marking the model: others may stay in fp32."""
-        setup = self.context.setup
-        inferring = (setup.activities[i] for i in setup.initializes if not i.optimizers)
-        infers = any(activity.covers(nodes[0]) for activity in inferring)
-        is_wanted = infers or not self.home or any(map(self.computes_loss, nodes))
         return bool(
             self.is_reachable(nodes[0])
             or self.pass_of_either_precision(nodes)
             or self._own_flag(nodes[0])
-            or (is_wanted and self._marked_model.reaches(nodes[0]))
+            or (self._is_worth_marking(nodes) and self._marked_model.reaches(nodes[0]))
         )
+
+    def _is_worth_marking(self, nodes: Sequence[ast.AST]) -> bool:
+        """Only what Apex was started for is worth marking the model: others may stay in fp32."""
+        setup = self.context.setup
+        inferring = (setup.activities[i] for i in setup.initializes if not i.optimizers)
+        infers = any(activity.covers(nodes[0]) for activity in inferring)
+        return infers or not self.home or any(map(self.computes_loss, nodes))
 
     def is_never_on(self, node: ast.AST) -> bool:
         return self._flags.is_ruled_out(node)

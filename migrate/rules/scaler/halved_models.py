@@ -3,8 +3,9 @@
 import ast
 
 from ... import codes
+from ...analysis.dtypes.tensors import is_in_place
 from ...analysis.python import values as v
-from ...analysis.python.modules import place, scope_of
+from ...analysis.python.modules import place
 from ...analysis.python.syntax import (
     call_of,
     last_name,
@@ -15,7 +16,7 @@ from ...analysis.python.syntax import (
 )
 from ..context import Context
 
-_NO_EDITS = ("requires_grad_", "detach_", "share_memory_")
+_NO_EDITS = ("detach_", "share_memory_")
 
 
 def note_copies(context: Context) -> None:
@@ -37,8 +38,8 @@ def note_weight_edits(context: Context) -> None:
     """At O2 a step copied the master weights over the model's."""
     if not any(i.halves_weights and "O2" in i.usual_levels for i in context.setup.initializes):
         return
-    loops = _loops_over(context, [*context.events.scale_losses])
-    loops -= _loops_over(context, [i.call for i in context.setup.initializes])
+    loops = _loops_over(context, *context.events.scale_losses)
+    loops -= _loops_over(context, *(i.call for i in context.setup.initializes))
     modules = unique(scope.module for scope in context.activity.scopes)
     edits = [
         attribute
@@ -46,7 +47,7 @@ def note_weight_edits(context: Context) -> None:
         for attributes in module.attributes.values()
         for attribute in attributes
         if _is_an_edit(attribute) and context.activity.covers(attribute)
-        if _is_trained(context, attribute) and loops & _loops_over(context, [attribute])
+        if _is_trained(context, attribute) and loops & _loops_over(context, attribute)
     ]
     if edits:
         message = (
@@ -62,8 +63,8 @@ def _is_an_edit(attribute: ast.Attribute) -> bool:
         above = parent(attribute)
         written = above if isinstance(above, ast.Subscript) else attribute
         return isinstance(written.ctx, ast.Store)
-    is_in_place = name.endswith("_") and not name.startswith("_") and name not in _NO_EDITS
-    return bool(call_of(attribute)) and (is_in_place or name == "load_state_dict")
+    writes = is_in_place(name) and name not in _NO_EDITS
+    return bool(call_of(attribute)) and (writes or name == "load_state_dict")
 
 
 def _is_trained(context: Context, edit: ast.Attribute) -> bool:
@@ -85,10 +86,6 @@ def _is_stepped(context: Context, network: ast.expr) -> bool:
     return not is_copy and bool(context.events.owners.trainers_of(network))
 
 
-def _loops_over(context: Context, nodes: list[ast.AST]) -> set[ast.AST]:
+def _loops_over(context: Context, *nodes: ast.AST) -> set[ast.AST]:
     """Those around the nodes, and around the calls that lead to them."""
-    for node in nodes:
-        scope = scope_of(node)
-        callers = context.flow.calls.callers(scope) if scope.outer else []
-        nodes += [site.call for site in callers if site.call not in nodes]
-    return {loop for node in nodes for loop in loops_around(node)}
+    return {loop for node in context.flow.calls.leading_to(*nodes) for loop in loops_around(node)}
