@@ -76,6 +76,16 @@ def test_insertions_of_any_spelling_pass():
     assert fault(NEW) == ""
 
 
+@pytest.mark.parametrize(
+    ("entry", "is_lost"), [('["loss_scaler0"]["loss_scale"]', False), ('["loss_scale"]', True)]
+)
+def test_the_key_of_the_scale_is_apexs_only_in_its_saved_state(entry, is_lost):
+    tree = Tree.from_texts({"train.py": OLD.replace("log(loss)", f"log(loss, data{entry})")})
+    new = NEW.replace("log(loss.float())", 'log(loss, data["scale"])')
+
+    assert bool(faults_in(tree, {tree.root / "train.py": new}, replaces_kernels=False)) == is_lost
+
+
 ZERO, LOG = "            opt.zero_grad()\n", "        log(loss.float())\n"
 DAMAGE = {
     "unbound on one branch": ("from torch import amp", "pass", "`amp` undefined on some path"),

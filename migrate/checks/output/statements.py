@@ -48,6 +48,8 @@ def alike(first: object, second: object) -> bool:
 def words_of(node: ast.AST) -> set[str]:
     """Names, literals and operators."""
     found = set()
+    if isinstance(node, ast.Subscript) and _is_saved_scale(node):
+        return words_of(node.value)
     if isinstance(node, ast.Name):
         found.add(node.id)
     elif isinstance(node, ast.Attribute):
@@ -66,7 +68,12 @@ def words_of(node: ast.AST) -> set[str]:
 def _is_apexs_text(value: object) -> bool:
     """Prose about it, or a key of its saved state."""
     is_prose = isinstance(value, str) and " " in value and "apex" in value.lower()
-    return is_prose or value in ("loss_scaler0", "loss_scale")
+    return is_prose or value == "loss_scaler0"
+
+
+def _is_saved_scale(item: ast.Subscript) -> bool:
+    keys = (getattr(item.value, "slice", None), item.slice)
+    return [getattr(key, "value", None) for key in keys] == ["loss_scaler0", "loss_scale"]
 
 
 def callees_in(statement: ast.stmt) -> set[str]:
