@@ -15,6 +15,7 @@ from .syntax import (
     local_ancestors,
     loops_around,
     parent,
+    receiver,
     start,
     statement_of,
     within,
@@ -212,7 +213,9 @@ def _filling(container: ast.AST) -> list[ast.expr]:
             return [value] if value else []
         return _filling(above)
     call = parent(above) if isinstance(above, ast.Attribute) and above.attr in _FILLERS else None
-    return call.args[-1:] if isinstance(call, ast.Call) else []
+    if not isinstance(call, ast.Call):
+        return []
+    return call.args[-1:] + [each.value for each in call.keywords if receiver(call, "update")]
 
 
 def as_read(target: ast.Name) -> ast.Name:

@@ -479,6 +479,8 @@ def _unpacked_into(container: ast.expr, value: ast.expr) -> list[ast.Subscript]:
 
 def filed_under(value: ast.expr, key: Key) -> bool:
     statement = parent(value)
+    if isinstance(statement, ast.keyword):
+        return key == ANY or statement.arg in (key, None)
     target = statement.targets[0] if isinstance(statement, ast.Assign) else None
     return (
         key == ANY

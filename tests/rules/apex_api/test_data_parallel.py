@@ -52,6 +52,7 @@ for _ in range(2):
 APEX = "from apex.parallel import DistributedDataParallel as DDP"
 TORCH = "from torch.nn.parallel import DistributedDataParallel as DDP"
 HARMLESS = [
+    "log = {}; log.update(a=output.sum(), b=net.module.head.weight.sum()); loss = log['a']",
     "loss = losses.plain(output)",
     "loss = output.sum() * net.module.settings.weight_of_loss",
     "loss = output.sum() / len(list(net.parameters()))",
@@ -59,6 +60,9 @@ HARMLESS = [
     "log = {'loss': output.sum()}; log['norm'] = net.module.head.weight.sum(); loss = log['loss']",
 ]
 OUTSIDE = [
+    "log = {}; log.update(a=output.sum(), b=net.module.head.bias[0]); loss = sum(log.values())",
+    "log = {}; log.update({'a': output.sum() + net.module.head.weight.sum()}); loss = log['a']",
+    "log = {'a': output.sum()}; log.update({}, a=net.module.head(output).sum()); loss = log['a']",
     "loss = losses.projected(output)",
     "loss = net.module.head(output).sum()",
     "log = {}; log['loss'] = output.sum() + net.module.head.weight.sum(); loss = log['loss']",
