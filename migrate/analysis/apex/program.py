@@ -44,12 +44,22 @@ class Program:
         self.has_unseen_callers = cache(self._has_unseen_callers)
 
     @cached_property
+    def _class_modules(self) -> list[Module]:
+        models = (x for i in self.setup.initializes for m in i.models for x in self.flow.values(m))
+        return [module_of(x.node) for x in models if isinstance(x, v.Instance)]
+
+    @cached_property
     def own_modules(self) -> list[Module]:
         """Those of the training code, and of the models' classes."""
-        setup = self.setup
-        models = (x for i in setup.initializes for m in i.models for x in self.flow.values(m))
-        classes = [module_of(x.node) for x in models if isinstance(x, v.Instance)]
-        return unique([*classes, *(scope.module for scope in setup.activity.scopes)])
+        return unique([*self._class_modules, *(s.module for s in self.setup.activity.scopes)])
+
+    def model_files(self, word: str) -> list[Module]:
+        """Those that define the model's classes, and those of its parts that have the word."""
+        project, own = self.project, self._class_modules
+        parts = sorted(files_in_use(project, own).intersection(project.files_with(word)))
+        return unique(
+            [*own, module_of(self.setup.anchor), *filter(None, map(project.module, parts))]
+        )
 
     @cached_property
     def _imported(self) -> set[Path]:

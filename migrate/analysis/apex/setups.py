@@ -10,10 +10,11 @@ from ..conditions.settings import CONFIGURATION_SUFFIXES
 from ..project.index import shared_folders
 from ..python import values as v
 from ..python.aliases import calls_by_alias
+from ..python.bindings import uses_of
 from ..python.flow import Flow
 from ..python.grouping import clusters
 from ..python.modules import Module, Scope, module_of, place, scope_of
-from ..python.syntax import argument, call_of, last_name, unique
+from ..python.syntax import argument, call_of, last_name, parent, unique
 from .activity import Activity
 from .initialize import Initialize, listed, read_initialize
 from .names import INITIALIZE, MASTER_PARAMS, SCALE_LOSS
@@ -159,6 +160,12 @@ def is_cast(reference: Reference) -> bool:
 
 def scaled_optimizers(call: ast.Call) -> list[ast.expr]:
     return listed(argument(call, 1, "optimizers") or argument(call, None, "optimizer"))
+
+
+def scaled_uses(call: ast.Call) -> list[ast.Name] | None:
+    """The reads of the block's variable. None if it is an attribute or the like."""
+    target = getattr(parent(call), "optional_vars", None)
+    return uses_of(target) if isinstance(target, ast.Name) else None if target else []
 
 
 def _optimizers_given(use: Reference) -> list[ast.expr]:

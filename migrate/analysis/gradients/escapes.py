@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .. import guesses
+from ..apex.setups import scaled_uses
 from ..python import values as v
-from ..python.bindings import sole_value, uses_of
+from ..python.bindings import sole_value
 from ..python.modules import Scope, body_scope, scope_of, text_of
 from ..python.solver import MAX_ITEMS
 from ..python.syntax import (
@@ -176,7 +177,8 @@ class Escapes:
             call
         ):
             return
-        if receiver(call, "backward") in self._scaled_losses:
+        loss = receiver(call, "backward")
+        if loss and any(loss in (scaled_uses(each) or ()) for each in self.events.scale_losses):
             return
         sites = self.flow.calls.callees(call)
         for site in sites:
@@ -200,11 +202,6 @@ class Escapes:
         if callees and not self._calls_what_it_decorates(call):
             yield from self._of_callbacks(call)
             yield from self._of_outside_call(call, callees)
-
-    @cached_property
-    def _scaled_losses(self) -> set[ast.Name]:
-        targets = (getattr(parent(c), "optional_vars", None) for c in self.events.scale_losses)
-        return {use for target in targets if target for use in uses_of(target)}
 
     def _is_other_code(self, call: ast.Call, callee: v.Value) -> bool:
         """Beside a function in sight: not merely the same, reached by a way that we lost."""

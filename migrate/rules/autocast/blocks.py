@@ -19,7 +19,6 @@ from ...analysis.python.syntax import (
     unparse,
 )
 from ...edits import Moved
-from ..casts.mixed_dtypes import model_files
 from ..context import Context, real_scope
 from ..plan import Obstacle
 from .enabled import Switches
@@ -89,7 +88,7 @@ class Blocks:
             message = f"`{scope.name}` computes the loss, but {unaware}"
             raise Obstacle(codes.FORWARD_NOT_FOUND, node, message)
         halves_weights = any(i.halves_weights for i in context.setup.initializes)
-        models = model_files(context, "half") if halves_weights else []
+        models = context.program.model_files("half") if halves_weights else []
         inner = (s for each in models if each is not scope.module for s in each.scopes)
         calls = [*scope.calls, *(call for each in inner if each.outer for call in each.calls)]
         callers = [site.call for site in context.activity.callers(scope)]

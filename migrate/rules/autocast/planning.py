@@ -16,10 +16,11 @@ from ..casts import fp32_products, op_differences
 from ..casts.bce import run_bce_in_fp32
 from ..casts.custom_functions import restore_casts_in_backward
 from ..casts.exits import widen_exits, widen_model_outputs
+from ..casts.explicit_fp32 import keep_explicit_fp32
 from ..casts.float64_inputs import narrow_float64_inputs
-from ..casts.fp32_blocks import keep_explicit_fp32
 from ..casts.hand_cast import HandCastWidener, hand_cast
-from ..casts.mixed_dtypes import fix_mixed_dtypes, model_files
+from ..casts.masks import limit_masks
+from ..casts.strict_writes import match_strict_writes
 from ..casts.widening import Widener
 from ..context import Context
 from ..plan import Obstacle
@@ -78,7 +79,7 @@ def plan_autocast(context: Context, schedule: Schedule | None, home: Home | None
     note_other_levels(context, coverage, demand)
     note_outside_networks(context, coverage)
     if halves_weights:
-        keep_explicit_fp32(context, widener.precision, model_files(context, "float"), coverage)
+        keep_explicit_fp32(context, widener.precision, coverage)
     plan_weights(context, coverage)
 
 
@@ -98,7 +99,8 @@ def _restore_casts(
         op_differences.widen_on_the_way_to_numpy(context, widener, coverage)
     widener.finish(coverage)
     restore_casts_in_backward(context)
-    fix_mixed_dtypes(context, widener.precision)
+    limit_masks(context, widener.precision)
+    match_strict_writes(context, widener.precision)
 
 
 def _no_pass_found(context: Context, coverage: Coverage) -> None:

@@ -18,7 +18,6 @@ from ...analysis.python.modules import module_of, scope_of, text_of
 from ...analysis.python.syntax import arguments, dotted, find, last_name, receiver, unique
 from ...sources.nodes import walk
 from ..context import Context
-from .mixed_dtypes import model_files
 from .op_differences import is_changed, is_editable, tensors_among
 
 _METHODS = ("matmul", "mm", "bmm", "mv", "addmm", "addmv", "addbmm", "baddbmm")
@@ -50,7 +49,11 @@ def narrow_float64_inputs(
 def _narrow_inside_networks(context: Context, precision: Precision, coverage: Coverage) -> None:
     program, flow = context.program, context.flow
     conversions = float64_conversions(program)
-    files = [*map(module_of, conversions), *model_files(context, "forward")] if conversions else []
+    files = (
+        [*map(module_of, conversions), *context.program.model_files("forward")]
+        if conversions
+        else []
+    )
     for node in (each for module in unique(files) for each in walk(module.tree)):
         factors = _factors(context, node)
         wide = [each for each in factors if is_float64_tensor(program, each)]

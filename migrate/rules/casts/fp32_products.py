@@ -26,7 +26,7 @@ from ...analysis.python.syntax import (
 from ...sources.nodes import walk
 from ..context import Context
 from .fp32_blocks import is_protected, protect
-from .mixed_dtypes import is_below_half
+from .masks import is_below_half
 from .op_differences import factors_of, is_changed, is_editable
 from .widening import Widener
 

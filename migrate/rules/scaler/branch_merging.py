@@ -3,6 +3,7 @@
 import ast
 
 from ...analysis.apex.names import MASTER_PARAMS, apex_aliases
+from ...analysis.apex.setups import scaled_uses
 from ...analysis.python.modules import scope_of
 from ...analysis.python.syntax import (
     argument,
@@ -16,7 +17,7 @@ from ...analysis.python.syntax import (
     unparse,
 )
 from ..context import Context
-from .scale_loss import only_backward, scaled_uses
+from .scale_loss import only_backward
 
 
 def merge_twins(context: Context, flagged: list[ast.AST]) -> None:

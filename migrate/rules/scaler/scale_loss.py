@@ -4,10 +4,10 @@ import ast
 
 from ... import codes
 from ...analysis.apex.optimizers import may_be_list
-from ...analysis.apex.setups import scaled_optimizers
+from ...analysis.apex.setups import scaled_optimizers, scaled_uses
 from ...analysis.forward.passes import Effect
 from ...analysis.gradients.events import Act, Event
-from ...analysis.python.bindings import reaching, uses_of
+from ...analysis.python.bindings import reaching
 from ...analysis.python.modules import scope_of
 from ...analysis.python.syntax import (
     argument,
@@ -66,12 +66,6 @@ def check_scale_loss(context: Context, call: ast.Call) -> None:
 
 def _runs_backward(context: Context, block: ast.With) -> bool:
     return any(Effect.TRAINS in context.passes.effects(statement) for statement in block.body)
-
-
-def scaled_uses(call: ast.Call) -> list[ast.Name] | None:
-    """The reads of the block's variable. None if it is an attribute or the like."""
-    target = getattr(parent(call), "optional_vars", None)
-    return uses_of(target) if isinstance(target, ast.Name) else None if target else []
 
 
 def only_backward(call: ast.Call) -> ast.Name | None:
