@@ -469,7 +469,8 @@ REPLACED_BY_TORCH = _code(
     """torch has the same thing, and the arguments were adjusted to keep Apex's behaviour:
     DistributedDataParallel does not broadcast buffers, AdamW gets Apex's weight decay of 0, and the
     norms get Apex's epsilon. State dicts load as before. A checkpoint that pickled whole modules
-    names Apex's classes: open it under `ampmigrate run` and save its state dict.""",
+    names Apex's classes: open it under `ampmigrate run` and save its state dict. Where torch's
+    DistributedDataParallel would differ, a class in your file does what `delay_allreduce` did.""",
 )
 REPLACED_BY_COMPAT = _code(
     "AMP303",

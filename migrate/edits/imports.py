@@ -1,6 +1,7 @@
 """Adds the imports that the new code needs."""
 
 import ast
+import re
 import sys
 from itertools import takewhile
 
@@ -21,6 +22,9 @@ from ..analysis.python.syntax import (
 from ..sources import is_notebook
 from .plan import Edits
 
+OWN_IMPORT = "\n\timport torch\n"
+"""It follows the docstring of a function of ours, in a file that does not import torch."""
+
 
 def add_imports(edits: Edits) -> None:
     for module, file in list(edits.files.items()):
@@ -34,7 +38,7 @@ def add_imports(edits: Edits) -> None:
         blocks = [line for line in lines if not line.startswith(("import ", "from "))]
         constants = [line for block in blocks for line in block.split("\n")]
         # Constants follow the leading imports, so a later `import torch` is of no use to them.
-        assigns = any(" = torch." in text[0] for text in file.definitions.values())
+        assigns = any(re.search(r"(= |\()torch\.", text[0]) for text in file.definitions.values())
         if assigns:
             file.torch_users[module.tree] = None
         visible = leading if constants or assigns else above
@@ -42,6 +46,8 @@ def add_imports(edits: Edits) -> None:
         at_top = constants or any("torch." in "".join(d) for d in file.definitions.values())
         if blind and (at_top or not _add_torch_lazily(edits, module, blind)):
             _add_torch(edits, module, above)
+            for name, text in file.definitions.items():
+                file.definitions[name] = "\n".join(text).replace(OWN_IMPORT, "").split("\n")
         standard = [
             line for line in imports if line.split()[1].split(".")[0] in sys.stdlib_module_names
         ]

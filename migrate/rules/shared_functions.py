@@ -14,13 +14,10 @@ from ..analysis.project.skipping import is_skipped
 from ..analysis.python.modules import Module, module_of
 from ..analysis.python.syntax import parent
 from ..edits import Edits
-from ..edits.imports import leading_imports
+from ..edits.imports import OWN_IMPORT, leading_imports
 from ..edits.layout import layout_of
 from ..sources import is_notebook
 from .spelling import fresh_name
-
-_OWN_IMPORT = ["\timport torch", ""]
-"""The first lines of a function's body, in a file that does not import torch."""
 
 _LOOKS_ELSEWHERE_FIRST = re.compile(r"\bsys\.path ?(\.insert|=|\[[\d:]*\] ?=)")
 _PACKAGE = re.compile(r"(?m)^(?:import|from) (\w+)")
@@ -39,7 +36,7 @@ def define(edits: Edits, at: ast.AST, source: str, name: str | None = None) -> s
         if docstring is None or source.startswith("class "):
             edits.files[module].torch_users[module.tree] = None
         else:
-            lines[docstring + 1 : docstring + 1] = _OWN_IMPORT
+            lines[docstring : docstring + 1] = (lines[docstring] + OWN_IMPORT).split("\n")
     edits.define(module, name, lines)
     return name
 
@@ -91,7 +88,7 @@ def share_functions(
 
 
 def _source(lines: list[str]) -> str:
-    return "\n".join(lines).replace("\n".join(["", *_OWN_IMPORT]), "")
+    return "\n".join(lines).replace(OWN_IMPORT, "")
 
 
 def _best_home(
@@ -160,7 +157,8 @@ def _root(location: Path, name: str) -> Path:
 def _is_surely_found(project: Project, user: Path, root: Path, name: str) -> bool:
     """Python looks first in the folder of the script. Elsewhere it may find an installed namesake,
     which lacks what we add to the project's file."""
-    if user.is_relative_to(root / name.partition(".")[0]) and not project.may_be_run(user):
+    is_loaded_as_part = user.name == "__main__.py" or not project.may_be_run(user)
+    if user.is_relative_to(root / name.partition(".")[0]) and is_loaded_as_part:
         return True
     files = [user]
     for file in files:

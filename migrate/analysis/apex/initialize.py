@@ -135,7 +135,7 @@ def _levels(flow: Flow, level: ast.expr | None) -> tuple[frozenset[str], frozens
     accepted = frozenset(LEVELS).intersection(settings.choices(level)) or frozenset(LEVELS)
     # A configuration file may be run over the defaults, and switch mixed precision on.
     is_variable = isinstance(level, ast.Name) and parent(level) is not None
-    may_be_set = is_variable and usual == {"O0"} and scope_of(level).module.reads_variables_by_name
+    may_be_set = is_variable and usual == {"O0"} and scope_of(level).module.lookups_by_name
     return usual if literals and usual and not may_be_set else accepted, usual
 
 

@@ -138,10 +138,8 @@ class Program:
 
     def is_looked_up(self, function: Scope) -> bool:
         """Whether a name that is computed may lead to it."""
-        module, node = function.module, function.node
-        if "globals" in module.names or "sys.modules[" in module.source.text:
-            return True
-        if not all(_is_over_before(each, node) for each in module.names.get("eval", ())):
+        node = function.node
+        if any(_may_find(each, function) for each in function.module.lookups_by_name):
             return True
         return isinstance(node, Function) and self.lookups.may_find(node)
 
@@ -184,7 +182,10 @@ class Program:
         )
 
 
-def _is_over_before(name: ast.Name, definition: ast.AST) -> bool:
-    """It is called at the top of the file, where the function does not exist yet."""
-    is_once = call_of(name) and scope_of(name).outer is None and not loops_around(name)
-    return bool(is_once) and end(name) < start(definition)
+def _may_find(lookup: ast.expr, function: Scope) -> bool:
+    """Not another function's locals, nor a text that runs before the function exists."""
+    word, scope = dotted(lookup), scope_of(lookup)
+    if word in ("locals", "vars"):
+        return scope is function.outer
+    is_once = word in ("eval", "exec") and call_of(lookup) and not loops_around(lookup)
+    return not (is_once and scope.outer is None and end(lookup) < start(function.node))

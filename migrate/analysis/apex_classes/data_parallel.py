@@ -22,7 +22,6 @@ from ..gradients.libraries import makes_settings
 from ..project.index import Project
 from ..python import values as v
 from ..python.bindings import as_read, fillings, reaching, source_of
-from ..python.calls import CallSite
 from ..python.classes import self_stores
 from ..python.flow import Flow, filed_under, is_self
 from ..python.modules import Module, module_of, scope_of
@@ -32,7 +31,6 @@ from ..python.syntax import (
     arguments,
     call_of,
     constant,
-    default_of,
     dotted,
     exclusive,
     find,
@@ -51,6 +49,7 @@ _NO_GRADIENT = ("item", "detach", "size", "numel", "dim", "len", "range", "long"
 _TORCHS = re.compile(r"torch\..*\.DistributedDataParallel")
 _ALLOW_UNUSED = ("find_unused_parameters", "static_graph")
 _APEX_ONLY = ("disable_allreduce", "enable_allreduce", "allreduce_params", "needs_refresh")
+BYPASSED = "training bypasses the wrapper, so torch's would not synchronise"
 
 
 def reentrant_checkpoints(project: Project) -> Iterator[ast.Call]:
@@ -78,6 +77,16 @@ def has_strict_twin(flow: Flow, wrapping: ast.Call) -> bool:
     return bool(twins) and not (any(map(is_spread, twins)) or any(lenient))
 
 
+def only_needs_averaging(project: Project) -> bool:
+    """Nothing asks more of the wrapper, or makes gradients that one flat sum at the end misses."""
+    return not (
+        any(project.search(method, r"\.{}\b") for method in (*_APEX_ONLY, "no_sync"))
+        or project.search("DistributedDataParallel", r"""{}['"]""")
+        or project.search("sparse", r"{} ?= ?(?!False)")
+        or any(reentrant_checkpoints(project))
+    )
+
+
 def why_not_torch_ddp(project: Project, use: Reference, setups: list[Setup]) -> str | None:
     for method in _APEX_ONLY:
         if project.search(method, r"\.{}\b"):
@@ -101,7 +110,7 @@ def why_not_torch_ddp(project: Project, use: Reference, setups: list[Setup]) -> 
             if any(
                 ".module" in unparse(call.func) or not passes.is_model_call(call) for call in calls
             ):
-                return "training bypasses the wrapper, so torch's would not synchronise"
+                return BYPASSED
             if any(
                 a is not b and unparse(a.func) == unparse(b.func) and not exclusive(a, b)
                 for a in calls
@@ -210,8 +219,8 @@ def _ingredients(flow: Flow, node: ast.AST, model: set[v.Value]) -> list[ast.AST
             ]
         for binding in () if is_self(node) else reaching(node):
             if isinstance(binding, ast.arg):
-                callers = filter(_can_run, flow.calls.callers(scope_of(binding)))
-                found += [site.argument(binding) for site in callers]
+                callers = flow.calls.callers(scope_of(binding))
+                found += [site.argument(binding) for site in callers if not site.lacks_an_argument]
             elif isinstance(binding, ast.Name):
                 found += _sources(flow, binding)
                 found += [as_read(binding)] if isinstance(parent(binding), ast.AugAssign) else []
@@ -243,17 +252,6 @@ def _ingredients(flow: Flow, node: ast.AST, model: set[v.Value]) -> list[ast.AST
         for child in ast.iter_child_nodes(node)
         if isinstance(child, ast.expr | ast.comprehension)
     ]
-
-
-def _can_run(site: CallSite) -> bool:
-    """A call that lacks an argument raises, and may have the others in the wrong places."""
-    function = site.callee.node
-    needed = (p for p in site.callee.parameters if p is not site.callee.self_parameter)
-    return (
-        not isinstance(function, ast.FunctionDef)
-        or bool(function.decorator_list or is_spread(site.call))
-        or all(site.argument(p) or default_of(function, p) for p in needed)
-    )
 
 
 def _sources(flow: Flow, target: ast.Name) -> list[ast.AST | None]:

@@ -18,6 +18,7 @@ from .syntax import (
     call_of,
     constant,
     decorator_names,
+    default_of,
     find,
     last_name,
     parent,
@@ -75,6 +76,18 @@ class CallSite:
         """The names of the parameters whose arguments pass the test."""
         given = ((each.arg, self.argument(each)) for each in self.callee.parameters)
         return frozenset(name for name, value in given if value and is_wanted(value))
+
+    @property
+    def lacks_an_argument(self) -> bool:
+        """Then it raises: `text.decode()` does not run a model's `decode(self, tokens)`."""
+        function = self.callee.node
+        if not isinstance(function, Function) or function.decorator_list:
+            return False
+        if self.spread_keywords() or any(isinstance(a, ast.Starred) for a in self.positional):
+            return False
+        declared = [*function.args.posonlyargs, *function.args.args]
+        open_ones = [*declared[len(self.positional) :], *function.args.kwonlyargs]
+        return not all(self.argument(p) or default_of(function, p) for p in open_ones)
 
     def spread_keywords(self) -> list[ast.expr]:
         return [keyword.value for keyword in self.keywords if keyword.arg is None]
@@ -199,7 +212,7 @@ class CallGraph:
             CallSite(call, m, (*[None] * bool(m.self_parameter), *call.args), tuple(call.keywords))
             for m in methods
         )
-        return [site for site in sites if not _lacks_an_argument(site)]
+        return [site for site in sites if not site.lacks_an_argument]
 
     def _dispatched(self, call: ast.Call, known: list[CallSite]) -> list[CallSite]:
         """Callbacks that a manager finds by name: `hooks.on_step()`, `call_hook("on_step")`."""
@@ -336,17 +349,6 @@ def _is_product(module: Module) -> bool:
     """Unit tests call things in every order, which says nothing about how training runs."""
     is_test = "unittest" in module.names or "pytest" in module.names
     return not is_test or (module.mentions_apex and "amp" in module.scope.bindings)
-
-
-def _lacks_an_argument(site: CallSite) -> bool:
-    """`text.decode()` does not run a model's `decode(self, tokens)`."""
-    function = site.callee.node
-    is_spread = site.spread_keywords() or any(isinstance(a, ast.Starred) for a in site.call.args)
-    if not isinstance(function, Function) or function.decorator_list or is_spread:
-        return False
-    declared = [*function.args.posonlyargs, *function.args.args]
-    required = declared[len(site.positional) : len(declared) - len(function.args.defaults)]
-    return any(site.argument(parameter) is None for parameter in required)
 
 
 def _is_class_method(method: Scope) -> bool:

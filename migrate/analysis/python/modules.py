@@ -12,7 +12,17 @@ from ...sources.lexing import LINE
 from ...sources.limits import MAX_DEPTH
 from ...sources.nodes import children
 from ...sources.parsing import nested_too_deeply, parse
-from .syntax import Definition, Function, ancestors, decorator_names, parameters, start, unparse
+from .syntax import (
+    Definition,
+    Function,
+    ancestors,
+    decorator_names,
+    dotted,
+    parameters,
+    parent,
+    start,
+    unparse,
+)
 
 _LEAVES = (ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
 
@@ -125,8 +135,16 @@ class Module:
         return found
 
     @property
-    def reads_variables_by_name(self) -> bool:
-        return not {"globals", "locals", "eval", "exec"}.isdisjoint(self.names)
+    def lookups_by_name(self) -> list[ast.expr]:
+        """What may read or set one of its variables by a name that is computed."""
+        found: list[ast.expr] = [
+            name
+            for word in ("globals", "locals", "vars", "eval", "exec")
+            for name in self.names.get(word, ())
+            if word != "vars" or not getattr(parent(name), "args", None)
+        ]
+        tables = (n for n in self.attributes.get("modules", ()) if dotted(n) == "sys.modules")
+        return found + [each for each in tables if not isinstance(parent(each), ast.Compare)]
 
     @cached_property
     def mentions_apex(self) -> bool:

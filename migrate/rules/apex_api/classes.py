@@ -43,6 +43,8 @@ from ..shared_functions import define
 from .counterparts import Counterparts, NotTheSame, Replacement
 from .imports import Destinations, Imports
 
+_WRAPPER = "DistributedDataParallel"
+_MOST_WRAPPERS = 3
 _UNLIKE_TORCH = ("LARC", "FusedLAMB", "FusedNovoGrad")
 # Unlike layers and fused optimizers, which converters and libraries such as timm also build.
 _ONLY_MADE_BY_NAME = ("FP16_Optimizer", "FP16Model", "LARC")
@@ -72,7 +74,8 @@ class OtherApex:
         self._reported: set[tuple[Module, str]] = set()
         self.going = going
         self.options = options
-        self.rules = Counterparts(imports.flow, fates).by_symbol
+        self.counterparts = Counterparts(imports.flow, fates)
+        self.rules = self.counterparts.by_symbol
 
     def rewrite(self, references: list[Reference]) -> None:
         # `isinstance(x, cfg.norm)` may mean another class too; the assignment is what changes.
@@ -80,7 +83,11 @@ class OtherApex:
         for use in (use for use in references if use.asks_for_kernels):
             self.plan.edits.replace(use.node, "True")
         references = [r for r in references if not r.asks_for_kernels]
-        for kind in unique(_symbol(use).partition(".")[0] for use in references):
+        self._files_with_wrappers = len(
+            {module_of(use.node) for use in references if _symbol(use) == _WRAPPER}
+        )
+        kinds = unique(_symbol(use).partition(".")[0] for use in references)
+        for kind in sorted(kinds, key=_WRAPPER.__eq__):  # It asks what the others have become.
             uses = [use for use in references if _symbol(use).partition(".")[0] == kind]
             self._note_pickles(kind, uses)
             # Where the class is tested or shared, all uses go one way, or they would not match.
@@ -110,8 +117,11 @@ class OtherApex:
                 raise NotTheSame("the same call also builds a class that is not Apex's")
             self._check_isinstance(symbol, uses)
         except NotTheSame as reason:
-            if editable and self.options.strategy != "shim" and self._answer_tests(kind, uses):
+            may_edit = editable and self.options.strategy != "shim"
+            if may_edit and self._answer_tests(kind, uses):
                 return
+            if may_edit and symbol == _WRAPPER and self._write_wrapper(uses, str(reason)):
+                return self._note_stand_ins(uses)
             for use in uses:
                 self._fall_back(use, str(reason))
         else:
@@ -119,6 +129,25 @@ class OtherApex:
                 self._apply(replacement, by_import=len({r.path for r in replacements}) == 1)
             self._report(replacements)
         self._note_stand_ins([use for use in uses if use not in self.going.apex])
+
+    def _write_wrapper(self, uses: list[Reference], why: str) -> bool:
+        """A class of ours in a file or two is worth it if the dependency then goes."""
+        home, flow = module_of(uses[0].node), self.imports.flow
+        if self.going.compat or self._files_with_wrappers > _MOST_WRAPPERS:
+            return False
+        for use in uses:
+            root = root_name(use.node)
+            is_own = root and module_of(root) is home and not is_reexported(flow, home, root.id)
+            if not (is_own and self._is_imported_for(use)) or self._is_shared(use):
+                return False
+        try:
+            replacements = self.counterparts.delayed_wrappers(uses, why)
+        except NotTheSame:
+            return False
+        for replacement in replacements:
+            self._apply(replacement, by_import=False)
+        self._report(replacements)
+        return True
 
     def _answer_tests(self, kind: str, uses: list[Reference]) -> bool:
         """Nothing is of a class that a program only tests for. A library may be handed one."""
@@ -130,7 +159,7 @@ class OtherApex:
             or any(self._is_shared(use) or not self._is_imported_for(use) for use in uses)
             or not {home.path for home in homes}.issuperset(project.files_with(kind))
             or any(len(home.mentions(kind)) > len(uses) for home in homes)
-            or any(project.is_offered(home.path) or home.reads_variables_by_name for home in homes)
+            or any(project.is_offered(home.path) or home.lookups_by_name for home in homes)
         ):
             return False
         for test in tests:

@@ -7,7 +7,9 @@ from ... import codes
 from ...analysis.apex.references import Reference
 from ...analysis.apex_classes.class_tests import is_filed_under_a_key, is_only_tested
 from ...analysis.apex_classes.data_parallel import (
+    BYPASSED,
     has_strict_twin,
+    only_needs_averaging,
     parameter_outside_forward,
     reentrant_checkpoints,
     why_not_torch_ddp,
@@ -25,6 +27,7 @@ from ..outcome import Fate
 from ..spelling import fresh_name
 from .helpers import (
     ACCEPT_APEX_CHECKPOINTS,
+    DELAYED_DDP,
     RESUMABLE_ADAMW,
     SMOOTHED_CROSS_ENTROPY,
     WITH_LOCAL_BUFFERS,
@@ -60,6 +63,7 @@ _NORM_FUNCTIONS = {
 }
 _CROSS_ENTROPY = ("logits", "labels", "smoothing", "padding_idx", "half_to_float")
 _CLIP = ("parameters", "max_norm", "norm_type", "error_if_nonfinite")
+_DDP = ("module", "message_size", "delay_allreduce")
 _DDP_TUNING = (
     "message_size",
     "allreduce_always_fp32",
@@ -158,11 +162,7 @@ class Counterparts:
         }
 
     def _data_parallel(self, use: Reference) -> Replacement:
-        made = Replacement(
-            use,
-            "torch.nn.parallel.DistributedDataParallel",
-            ("module", "message_size", "delay_allreduce"),
-        )
+        made = Replacement(use, "torch.nn.parallel.DistributedDataParallel", _DDP)
         made.must_be_called()
         kept = ("module", "device_ids", "output_device")  # Apex's raised on the last two.
         made.allow(kept, (*_DDP_TUNING, "delay_allreduce"), gradient_average=True)
@@ -199,6 +199,21 @@ class Counterparts:
                 f" would allow that, but not the re-entrant checkpoint at {place}"
             )
             made.notes.append((codes.UNUSED_PARAMETERS, message))
+        return made
+
+    def delayed_wrappers(self, uses: list[Reference], why: str) -> list[Replacement]:
+        """A class in the user's file, where torch's will not do and Apex's overlapped nothing."""
+        made = [Replacement(use, "DelayedDistributedDataParallel", _DDP) for use in uses]
+        for each in made:
+            each.must_be_called()
+            each.allow(("module",), (*_DDP_TUNING, "delay_allreduce"), gradient_average=True)
+            each.helper = DELAYED_DDP
+            each.remark = f", a class in this file, and not torch's wrapper: {why}"
+            if each.use.call and constant(each.given.get("delay_allreduce")) is not True:
+                each.remark += ". This one no longer sends gradients during the backward pass"
+        is_delayed = any(constant(each.given.get("delay_allreduce")) is True for each in made)
+        if why == BYPASSED or not (is_delayed and only_needs_averaging(self.project)):
+            raise NotTheSame(why)
         return made
 
     def _only_evaluates(self, wrapping: ast.Call) -> bool:

@@ -47,6 +47,45 @@ def with_local_buffers(wrapper):
     wrapper.broadcast_buffers = False
     return wrapper'''
 
+# Apex's own `delay_allreduce`, which also averaged only once for each call of the wrapper. Since
+# torch 2.0 `zero_grad` leaves None, so the ranks must first agree on which gradients exist.
+DELAYED_DDP = '''\
+class DelayedDistributedDataParallel(torch.nn.Module):
+    """Averages all gradients over the ranks once the first backward pass after a call has ended.
+
+    Unlike torch's wrapper, it does not mind how the loss was computed from the parameters.
+    """
+
+    def __init__(self, module):
+        super().__init__()
+        self.module, self._is_due = module, False
+        for p in module.parameters():
+            torch.distributed.broadcast(p.data, 0)
+            if p.requires_grad:
+                p.register_post_accumulate_grad_hook(self._queue_averaging)
+
+    def forward(self, *args, **kwargs):
+        self._is_due = True
+        return self.module(*args, **kwargs)
+
+    def _queue_averaging(self, _):
+        if self._is_due:
+            self._is_due = False
+            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+
+    def _average(self):
+        params = list(self.parameters())
+        counts = torch.tensor([int(p.grad is not None) for p in params], device=params[0].device)
+        torch.distributed.all_reduce(counts)  # another rank may have used other parameters
+        used = [p for p, count in zip(params, counts.tolist()) if count]
+        for p in used:
+            if p.grad is None:
+                p.grad = torch.zeros_like(p)
+        flat = torch.cat([p.grad.data.reshape(-1) for p in used])
+        torch.distributed.all_reduce(flat.div_(torch.distributed.get_world_size()))
+        for p, mean in zip(used, flat.split([p.numel() for p in used])):
+            p.grad.data.copy_(mean.view_as(p))'''
+
 CAST_DECORATOR = '''\
 def {name}(function):
     """Under autocast, casts the floating-point arguments of the function to {dtype}."""

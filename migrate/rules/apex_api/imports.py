@@ -150,7 +150,7 @@ class Imports:
             or any(use in going.apex for use in uses)
             or not all(isinstance(parent(name), ast.Attribute) for name in module.mentions("apex"))
             or not all(isinstance(binding, ast.alias) for binding in bindings)
-            or not {"globals", "locals"}.isdisjoint(module.names)
+            or module.lookups_by_name
             or any(_means_something_else(name, module) for name in names)
             or module.star_imports
             or is_reexported(self.flow, module, "apex")

@@ -111,7 +111,8 @@ def _is_always_false(setup: Setup, name: ast.Name) -> bool:
         bool(bindings)
         and all(constant(assigned_value(binding)) is False for binding in bindings)
         and setup.flow.project.files_with(name.id) == [module.path]
-        and {"globals", "locals", "vars", "exec", "setattr"}.isdisjoint(module.names)
+        and not module.lookups_by_name
+        and {"vars", "setattr"}.isdisjoint(module.names)
         and {name.id, "__dict__"}.isdisjoint(module.attributes)
         and module.path.suffix == ".py"  # A notebook's cells are given parameters from outside.
     )

@@ -72,7 +72,7 @@ def _put_back(
     ]
     is_local = all(scope.lookup(name) is scope for name in packed)
     is_all = is_local and all(statement_of(use) in found for use in uses)
-    return found if is_all and not scope.module.reads_variables_by_name else []
+    return found if is_all and not scope.module.lookups_by_name else []
 
 
 def _picked(read: ast.expr, packed: dict[str, ast.expr]) -> ast.expr | None:
