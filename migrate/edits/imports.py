@@ -191,8 +191,9 @@ def _add_torch(edits: Edits, module: Module, above: list[ast.stmt]) -> None:
         names += (
             [alias.name for alias in statement.names] if isinstance(statement, ast.Import) else []
         )
-        if edits.is_edited(statement) or any(name.split(".")[0] == "torch" for name in names):
-            edits.before(statement, "import torch")
+        is_user = _needs_ours(edits, statement)  # Our definitions go above it, and need torch.
+        if is_user or edits.is_edited(statement) or any(n.split(".")[0] == "torch" for n in names):
+            edits.before(statement, "import torch", above_comments=is_user)
             return
     _append(edits, module, above, ["import torch"])
 

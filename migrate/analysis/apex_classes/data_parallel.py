@@ -81,7 +81,7 @@ def only_needs_averaging(project: Project) -> bool:
     """Nothing asks more of the wrapper, or makes gradients that one flat sum at the end misses."""
     return not (
         any(project.search(method, r"\.{}\b") for method in (*_APEX_ONLY, "no_sync"))
-        or project.search("DistributedDataParallel", r"""{}['"]""")
+        or project.search("DistributedDataParallel", r"""['"][\w.]*{}['"]""")
         or project.search("sparse", r"{} ?= ?(?!False)")
         or any(reentrant_checkpoints(project))
     )

@@ -101,7 +101,11 @@ class Callees:
 
     def in_project(self, call: ast.Call) -> tuple[CallSite, ...]:
         """The functions that it runs, if it can run no others."""
-        sites = self.flow.calls.resolved(call)
+        sites, values = self.flow.calls.resolved(call), self._of(call)
+        if len(values) == 1 and isinstance(values[0], v.Partial):
+            bound = self.flow.values(values[0].call.args[0])
+            is_plain = not values[0].call.keywords and all(isinstance(x, v.Callable) for x in bound)
+            return sites if is_plain else ()
         is_whole = sites and self._makers(call.func) == [] and not self.flow.externals(call.func)
         return sites if is_whole and all(site.direct for site in sites) else ()
 

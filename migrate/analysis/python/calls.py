@@ -247,7 +247,7 @@ class CallGraph:
             ]
             for mention in module.mentions(identifier):
                 if self._may_carry(mention, function):
-                    found += self._places_of(self._carriers(mention), function)
+                    found += self._places_of(self._carriers(call_of(mention) or mention), function)
             places += unique(place for place in found if place not in seen)
             seen.update(found)
         if function.name == "__init__" and function.owner_class:
@@ -309,7 +309,11 @@ class CallGraph:
     def _may_carry(self, mention: ast.expr, function: Scope) -> bool:
         """Whether the function, or an object that runs it when called, moves on from here."""
         call = call_of(mention)
-        return (call is None or function.name == "__call__") and self._is(call or mention, function)
+        if call is None or function.name != "__call__":
+            return call is None and self._is(mention, function)
+        results = self.flow.values(call)
+        items = self.flow.items(x for x in results if isinstance(x, v.Container))
+        return any(scope is function for scope, _ in self._targets(results + items))
 
     def carriers(self, expression: ast.AST) -> list[str]:
         """The identifiers under which the value of this expression may turn up next."""

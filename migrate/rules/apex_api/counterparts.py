@@ -28,6 +28,7 @@ from ..spelling import fresh_name
 from .helpers import (
     ACCEPT_APEX_CHECKPOINTS,
     DELAYED_DDP,
+    OWN_WRAPPER,
     RESUMABLE_ADAMW,
     SMOOTHED_CROSS_ENTROPY,
     WITH_LOCAL_BUFFERS,
@@ -203,7 +204,7 @@ class Counterparts:
 
     def delayed_wrappers(self, uses: list[Reference], why: str) -> list[Replacement]:
         """A class in the user's file, where torch's will not do and Apex's overlapped nothing."""
-        made = [Replacement(use, "DelayedDistributedDataParallel", _DDP) for use in uses]
+        made = [Replacement(use, OWN_WRAPPER, _DDP) for use in uses]
         for each in made:
             each.must_be_called()
             each.allow(("module",), (*_DDP_TUNING, "delay_allreduce"), gradient_average=True)

@@ -47,14 +47,12 @@ def with_local_buffers(wrapper):
     wrapper.broadcast_buffers = False
     return wrapper'''
 
+OWN_WRAPPER = "DelayedDistributedDataParallel"
 # Apex's own `delay_allreduce`, which also averaged only once for each call of the wrapper. Since
 # torch 2.0 `zero_grad` leaves None, so the ranks must first agree on which gradients exist.
-DELAYED_DDP = '''\
-class DelayedDistributedDataParallel(torch.nn.Module):
-    """Averages all gradients over the ranks once the first backward pass after a call has ended.
-
-    Unlike torch's wrapper, it does not mind how the loss was computed from the parameters.
-    """
+DELAYED_DDP = f'''\
+class {OWN_WRAPPER}(torch.nn.Module):
+    """Averages the gradients over all ranks after a backward pass, however the loss was made."""
 
     def __init__(self, module):
         super().__init__()
@@ -69,7 +67,7 @@ class DelayedDistributedDataParallel(torch.nn.Module):
         return self.module(*args, **kwargs)
 
     def _queue_averaging(self, _):
-        if self._is_due:
+        if self._is_due:  # once for each call of the wrapper
             self._is_due = False
             torch.autograd.Variable._execution_engine.queue_callback(self._average)
 

@@ -27,12 +27,14 @@ from ...analysis.python.syntax import (
     within,
 )
 from .availability_guards import Scaffolding
+from .helpers import OWN_WRAPPER
 from .imports import Destinations, Imports
 
 _APEX = re.compile(
     r"(?<![-/])\b(nvidia('?s)?[ -])?apex(?P<part>[ .]amp|\.parallel)?\b(?![./-](?!DistributedD)\w)",
     re.I,
 )
+_WRAPPER = re.compile(r"(?i)(nvidia.)?apex\S*[ .](DistributedDataParallel|DDP)")
 _IN_TORCH = {"": "PyTorch", "amp": "torch.amp", "parallel": "torch.nn.parallel"}
 _ANNOUNCES = re.compile(r"\b(using|with|via|enabl\w+|initiali[sz]\w+)\b", re.I)
 _SAYS_MORE = re.compile(r"\b(not?|only|instead|if)\b|n't|install|http|fused", re.I)
@@ -72,6 +74,8 @@ def correct_messages(
             elif _ANNOUNCES.search(text) and not _SAYS_MORE.search(text):
                 meant = _beside(statement, own)
                 if meant and not_native.isdisjoint(meant):
+                    if OWN_WRAPPER in edits.files[module].definitions:
+                        text = _WRAPPER.sub(OWN_WRAPPER, text)
                     edits.replace(sentence, in_terms_of_torch(text))
 
 

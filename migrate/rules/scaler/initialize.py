@@ -12,12 +12,14 @@ from ...analysis.python.syntax import (
     last_name,
     parent,
     receiver,
+    statement_of,
 )
 from ...edits import Line
 from ..context import Context
 from ..plan import Obstacle
 from .creation import Creation
 from .rebinding import rebinding, results
+from .scale_loss import only_backward
 from .storage import Home
 
 _DROPPED = ("keep_batchnorm_fp32", "master_weights", "verbosity", "verbose", "num_losses")
@@ -69,14 +71,22 @@ def _undone_cast(context: Context) -> ast.Call | None:
 
 
 def is_always_off(context: Context) -> bool:
-    """A hard-coded O0, where Apex did nothing: no scale, and no float64 input that it narrowed."""
-    setup = context.setup
+    """A hard-coded O0, with no scale that any code saw, and no float64 input that it narrowed."""
+    setup, blocks = context.setup, context.events.scale_losses
+    is_scaled = any("loss_scale" in each.options for each in setup.initializes)
     return (
         bool(setup.initializes)
-        and all(i.never_casts and "loss_scale" not in i.options for i in setup.initializes)
+        and all(each.never_casts for each in setup.initializes)
+        and not (is_scaled and any(map(_shows_the_scale, blocks)))
         and all(use.name in (SCALE_LOSS, MASTER_PARAMS) for use in setup.uses)
         and not float64_sources(context.program)
     )
+
+
+def _shows_the_scale(call: ast.Call) -> bool:
+    """Unlike a block that holds only its backward pass, and unscales as it ends."""
+    is_delayed = len(call.args) > 2 or any(k.arg == "delay_unscale" for k in call.keywords)
+    return is_delayed or not only_backward(call) or len(vars(statement_of(call))["body"]) > 1
 
 
 def _report(context: Context, initialize: Initialize) -> None:

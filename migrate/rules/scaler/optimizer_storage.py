@@ -6,6 +6,7 @@ from ... import codes
 from ...analysis.apex.optimizers import is_list, may_be_list
 from ...analysis.apex.setups import scaled_optimizers
 from ...analysis.gradients.events import Slots
+from ...analysis.gradients.libraries import STATE_METHODS
 from ...analysis.python import values as v
 from ...analysis.python.bindings import is_certainly_bound, reaching_at, read_at
 from ...analysis.python.classes import self_stores
@@ -181,7 +182,20 @@ class OptimizerHome(Home):
     def _can_hand_down(self, scope: Scope) -> bool:
         calls = self.context.flow.calls
         sites = self.context.activity.callers(scope) if isinstance(scope.node, Function) else []
-        return bool(sites) and all(s.direct and len(calls.callees(s.call)) == 1 for s in sites)
+        is_known = all(s.direct and len(calls.callees(s.call)) == 1 for s in sites)
+        return bool(sites) and is_known and not self._is_saved_outside(scope)
+
+    def _is_saved_outside(self, method: Scope) -> bool:
+        """A library that is given the object calls its `state_dict` without our argument."""
+        flow = self.context.flow
+        handovers = self.context.events.reach.handovers if method.name in STATE_METHODS else []
+        return any(
+            isinstance(value, v.Instance) and method.owner_class in flow.classes.lineage(value.node)
+            for function, given in handovers
+            if any(not name.startswith("builtins.") for name in flow.externals(function))
+            for each in given
+            for value in (flow.values(each) if isinstance(each, ast.AST) else ())
+        )
 
     def _hand_down(self, node: ast.AST, scaler: int) -> str:
         """To a function that has no optimizer, such as one that saves a checkpoint."""

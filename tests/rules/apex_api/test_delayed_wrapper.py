@@ -113,6 +113,12 @@ def test_the_shim_stays_where_more_is_needed(old, new):
     assert "from ampmigrate.compat.parallel import DistributedDataParallel" in text
 
 
+def test_it_is_named_in_a_message_and_written_in_a_file_with_single_quotes():
+    said = "print('Using apex.parallel.DistributedDataParallel')\nnet = DDP("
+    source = PROGRAM.replace('"', "'").replace("net = DDP(", said)
+    assert "'Using DelayedDistributedDataParallel'" in migrated({"a.py": source}).texts["a.py"]
+
+
 def test_a_class_that_another_file_tests_for_stays_one_class():
     other = "import train\nfrom apex import parallel\n"
     other += "isinstance(train.net, parallel.DistributedDataParallel)\n"

@@ -711,3 +711,16 @@ def build(weights):
     assert migrated({"a.py": text}).texts["a.py"] == text
     assert isinstance(run(text)["build"]([torch.ones(1)]), compat.optimizers.FusedLAMB)
     assert run(text.replace("ampmigrate", "absent"))["build"]([]) is None
+
+
+def test_a_class_of_ours_follows_its_import_of_torch_above_a_try_that_uses_it():
+    source = """
+    TABLE = {}
+    try:
+        from apex.optimizers import FusedAdam
+        TABLE["adam"] = FusedAdam
+    except ImportError:
+        pass
+    """
+    exec(migrated({"optimizers.py": source}).texts["optimizers.py"], names := {})
+    assert names["TABLE"]["adam"].__mro__[1].__name__ == "AdamW"

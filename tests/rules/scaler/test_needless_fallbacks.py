@@ -390,3 +390,93 @@ def test_a_plain_branch_within_the_bound_may_run_with_the_scaler(tmp_path):
     )
 
     assert "loss.backward()" not in text
+
+
+STEPPER = """
+class Stepper:
+    def __call__(self, loss, optimizer, parameters):
+        with amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+        clip_grad_norm_(parameters, 0.1)
+        optimizer.step()
+
+    def state_dict(self):
+        return amp.state_dict()
+
+def prepare():
+    net = network()
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    net, opt = amp.initialize(net, opt, verbosity=0)
+    stepper = Stepper()
+    return net, opt, stepper
+
+def train(net, opt, stepper):
+    for x in BATCHES:
+        opt.zero_grad()
+        loss = mse_loss(net(x), x)
+        stepper(loss, opt, net.parameters())
+        {}
+    torch.save([opt.state_dict(), stepper.state_dict()], "last.pt")
+
+net, opt, stepper = prepare()
+train(net, opt, stepper)
+report(net)
+"""
+THROUGH_A_LIST = """steppers = []
+        steppers.append(stepper)
+        for each in steppers:
+            opt.zero_grad()
+            each(mse_loss(net(2 * x), x), opt, net.parameters())"""
+
+
+@pytest.mark.parametrize("more", ["", THROUGH_A_LIST])
+def test_the_loss_is_traced_from_an_object_that_trains_when_called(more, tmp_path):
+    compare(tmp_path, STEPPER.format(more))
+
+
+def test_a_state_dict_that_a_library_may_call_gets_no_new_parameter():
+    saver = "from timm.utils import CheckpointSaver; CheckpointSaver(amp_scaler=stepper)"
+    assert migrated({"train.py": HEAD + STEPPER.format(saver)}).outcomes == ["shim"]
+
+
+AT_O0 = SETUP.replace("verbosity=0", "opt_level='O0', loss_scale='dynamic', verbosity=0")
+
+
+def test_a_scale_that_nothing_saw_at_o0_leaves_no_scaler(tmp_path):
+    text, notes = compare(tmp_path, AT_O0 + ACCUMULATING.format(""), [((), "torch.float32")])
+
+    assert "scale" not in text and "autocast" not in text
+    assert "AMP213" in notes
+
+
+def test_a_scale_that_code_saw_at_o0_is_still_accounted_for():
+    clip = "scaled.backward()\n        clip_grad_norm_(net.parameters(), 1)"
+    assert "AMP106" in codes_of(AT_O0 + ACCUMULATING.format("").replace("scaled.backward()", clip))
+
+
+BOUND_HELPER = """
+from functools import partial
+
+def run_backward(is_scaled, loss, optimizer):
+    {}
+    with amp.scale_loss(loss, optimizer) as scaled:
+        scaled.backward()
+
+net = network()
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+net, opt = amp.initialize(net, opt, loss_scale=128.0, verbosity=0)
+backward = partial(run_backward, True)
+for x in BATCHES:
+    loss = net(x)[0, 0]
+    backward(loss / 2, opt)
+    opt.step()
+    opt.zero_grad()
+report(net)
+"""
+
+
+@pytest.mark.parametrize("use, is_cast", [("pass", False), ("net.last = loss", True)])
+def test_a_half_value_is_followed_into_a_partial(use, is_cast, tmp_path):
+    text, _ = compare(tmp_path, BOUND_HELPER.format(use))
+
+    assert ("float(" in text) == is_cast
