@@ -47,7 +47,9 @@ class Mask:
 
     def removed(self, text: str) -> str:
         text = re.sub(rf"(?<![^\r\n])[ \t]+(?={self._gap}[ \t\f]*[#\r\n])", "", text)
-        marks = "|".join(map(re.escape, [*self._hidden, self._gap]))
+        plain = rf"{self._name}\d+_"
+        others = (re.escape(mark) for mark in self._hidden if not re.fullmatch(plain, mark))
+        marks = "|".join([*others, plain, re.escape(self._gap)])
         return re.sub(marks, lambda mark: self._hidden.get(mark[0], ""), text)
 
     def _unused(self, start: str, more: str) -> str:
@@ -101,11 +103,16 @@ class Mask:
 
 
 def _untouched(
-    block: list[ast.stmt], touched: set[ast.AST], moving: set[ast.AST]
+    block: list[ast.stmt], touched: set[ast.AST], moving: set[ast.AST], stays: bool = True
 ) -> Iterator[ast.stmt]:
-    """Statements that keep their text and their indent. An `if` or a `try` may lose its header."""
+    """Statements that keep their text, and their indent unless they have just one line."""
     for statement in block:
-        if statement not in touched:
+        inner = blocks(statement)
+        is_one_line = not inner and statement.lineno == statement.end_lineno
+        if statement not in touched and (stays or is_one_line):
             yield statement
-        elif statement not in moving and isinstance(statement, Definition | Loop):
-            yield from _untouched(statement.body, touched, moving)
+        else:
+            # An `if` or a `try` may lose its header.
+            is_fixed = stays and statement not in moving and isinstance(statement, Definition | Loop)
+            for each in inner:
+                yield from _untouched(each, touched, moving, is_fixed)

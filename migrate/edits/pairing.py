@@ -5,8 +5,10 @@ them has a node for is looked through, and then the children of a pair correspon
 """
 
 import ast
-from collections.abc import Iterator, Mapping
-from typing import TypeVar, cast
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
+from functools import cache
+from typing import Any, TypeVar, cast
 
 import libcst as cst
 
@@ -21,8 +23,15 @@ _CST_NODES = (
     *(cst.BaseSmallStatement, cst.BaseCompoundStatement, cst.BaseExpression, cst.Slice),
     *(cst.ImportAlias, cst.ImportStar, cst.MatchPattern),
 )
+_SPACING = frozenset(
+    {cst.SimpleWhitespace, cst.ParenthesizedWhitespace, cst.TrailingWhitespace, cst.EmptyLine}
+    | {cst.Comma, cst.Dot, cst.AssignEqual, cst.LeftParen, cst.RightParen}
+)
 _STRINGS_WITH_CODE = ("JoinedStr", "TemplateStr")
 _PLAIN_TEXT_IN_AST = ("attr", "keyword", "name", "module")
+_SEQUENCES = (tuple, list)
+_fields_of = cache(fields)
+_PLAIN = frozenset({str, bool, cst.MaybeSentinel})
 
 
 def twins_below(node: ast.AST, twin: cst.CSTNode, wanted: set[ast.AST]) -> Twins:
@@ -61,7 +70,7 @@ def _cst_children(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
     names = [getattr(node, field, None) for field in _PLAIN_TEXT_IN_AST]
     is_target = isinstance(node, cst.AsName | cst.TypeAlias)
     for child in node.children:
-        if is_target or child not in names:
+        if type(child) not in _SPACING and (is_target or child not in names):
             yield from [child] if _has_twin(child, node) else _cst_children(child)
 
 
@@ -78,22 +87,35 @@ def _has_twin(node: cst.CSTNode, above: cst.CSTNode) -> bool:
 
 
 def swapped(node: Node, new: Mapping[cst.CSTNode, cst.CSTNode]) -> Node:
-    """With some of its descendants replaced."""
-    return cst.ensure_type(node.visit(_Swap(new)), type(node)) if new else node
+    """With some of its descendants replaced. LibCST's visitors would build every node anew."""
+    if not new or node in new:
+        return cast(Node, new.get(node, node))
+    changes: dict[str, Any] = {}
+    for name, old in _branches(node):
+        if isinstance(old, _SEQUENCES):
+            if (items := [swapped(item, new) for item in old]) != list(old):
+                changes[name] = items
+        elif (item := swapped(old, new)) is not old:
+            changes[name] = item
+    return node.with_changes(**changes) if changes else node
 
 
-class _Swap(cst.CSTTransformer):
-    def __init__(self, new: Mapping[cst.CSTNode, cst.CSTNode]) -> None:
-        self.new = new
+def _branches(node: cst.CSTNode) -> list[tuple[str, Any]]:
+    """The fields that hold nodes, which are not in the order of the text."""
+    values = ((field.name, getattr(node, field.name)) for field in _fields_of(type(node)))
+    return [(name, value) for name, value in values if value and type(value) not in _PLAIN]
 
-    def on_visit(self, node: cst.CSTNode) -> bool:
-        return node not in self.new
 
-    def on_leave(self, original_node: Node, updated_node: Node) -> Node:
-        return cast(Node, self.new.get(original_node, updated_node))
+def in_any_order(nodes: Iterable[cst.CSTNode], kind: type[Node]) -> list[Node]:
+    """All of a kind in or under the nodes. Many times quicker than `descendants`."""
+    found = list(nodes)
+    for node in found:
+        for _, value in _branches(node):
+            found += value if isinstance(value, _SEQUENCES) else [value]
+    return [node for node in found if type(node) is kind]
 
 
 def descendants(node: cst.CSTNode, kind: type[Node]) -> Iterator[Node]:
     """The outermost ones of a kind."""
-    for child in node.children:
+    for child in node.children if in_any_order([node], kind) else ():
         yield from [child] if isinstance(child, kind) else descendants(child, kind)

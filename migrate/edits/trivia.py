@@ -11,7 +11,7 @@ from typing import Any
 import libcst as cst
 
 from .masking import FEED_MARK
-from .pairing import descendants
+from .pairing import descendants, in_any_order
 
 BlockItem = cst.SimpleStatementLine | cst.BaseCompoundStatement | cst.EmptyLine
 
@@ -103,10 +103,10 @@ def left_behind(statement: cst.CSTNode, lines: list[BlockItem], unit: str) -> li
     """
     below = _below(statement, unit)
     outside = [line.comment for line in below]
-    inner = filter(is_disabled_code, descendants(statement, cst.EmptyLine))
+    has_any = any(map(is_disabled_code, in_any_order([statement], cst.EmptyLine)))
+    inner = filter(is_disabled_code, descendants(statement, cst.EmptyLine) if has_any else ())
     found = [*(line for line in inner if line.comment not in outside), *below]
-    comments = (each for line in lines for each in descendants(line, cst.Comment))
-    known = {each.value for each in comments} if found else set()
+    known = {each.value for each in in_any_order(lines if found else (), cst.Comment)}
     kept = [line for line in found if not (line.comment and line.comment.value in known)]
     return [*kept] if any(line.comment for line in kept) else []
 

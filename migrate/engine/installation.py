@@ -35,6 +35,7 @@ from ..rules.installation.torch_pins import can_raise_pins, old_pins, with_pins_
 from ..rules.plan import Plan, finding
 from ..sources import SourceFile, Tree, UnreadableSource
 from ..sources.parsing import parse
+from ..sources.tree import under
 
 _APEX = r"(nvidia[-_])?apex"
 _MAY_NEED_APEX = (codes.APEX_BY_NAME, codes.COMPILED_APEX, codes.NOTEBOOK, codes.UNREADABLE_FILE)
@@ -168,11 +169,7 @@ class _Installation:
     def _served_by(self, listing: Path) -> list[Path]:
         """The files under the nearest folder that has code, and all that they import."""
         tree, project = self.tree, self.compiled.after.project
-        with_code = {folder for path in tree.files for folder in path.parents}
-        folder = next((each for each in listing.parents if each in with_code), tree.root)
-        served = [path for path in tree.files if path.is_relative_to(folder)]
-        seen = set(served)
-        for path in served if folder != tree.root else ():
-            served += [each for each in project.imported_by(path) if each not in seen]
-            seen.update(project.imported_by(path))
-        return served + [path for path in tree.other_files if path.is_relative_to(folder)]
+        folder = next((each for each in listing.parents if under(each, tree.files)), tree.root)
+        own = under(folder, tree.files)
+        served = own if folder == tree.root else project.loaded_by(own)
+        return [*served, *under(folder, tree.other_files)]

@@ -24,6 +24,19 @@ def is_under(path: Path, tops: Container[Path], set_apart: Container[Path]) -> b
     return False
 
 
+def under(folder: Path, in_order: tuple[Path, ...]) -> tuple[Path, ...]:
+    """Those of the sorted paths that lie in the folder, however deep."""
+    first = last = bisect.bisect_left(in_order, folder)
+    while last < len(in_order) and holds(folder, in_order[last]):
+        last += 1
+    return in_order[first:last]
+
+
+def holds(folder: Path, path: Path) -> bool:
+    """As `is_relative_to`, which is slow."""
+    return path.parts[: len(folder.parts)] == folder.parts
+
+
 class Tree:
     """Every file may be analysed, but only targets may be changed."""
 
@@ -130,8 +143,10 @@ class Tree:
         replaced = {path: self.read(path).encode(text) for path, text in texts.items()}
         overlay = copy.copy(self)
         overlay._contents = self._contents | replaced
-        overlay._code = {p: code for p, code in self._code.items() if p not in replaced}
-        overlay._sources = {p: source for p, source in self._sources.items() if p not in replaced}
+        overlay._code, overlay._sources = self._code.copy(), self._sources.copy()
+        for path in replaced:
+            overlay._code.pop(path, None)
+            del overlay._sources[path]
         return overlay
 
     def with_only_target(self, path: Path, content: bytes) -> Tree:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ...sources import Tree, UnreadableSource, is_notebook
 from ...sources.notebooks.magics import module_name
+from ...sources.tree import holds
 from ..python.modules import Module, Scope, module_of, scope_of
 from ..python.syntax import ancestors, constant, dotted, parent, unique
 from .plain_text import Around, plain_text
@@ -153,7 +154,7 @@ class Project:
         for path in self.tree.files:
             found[_location(path)] = None
             folder = path.parent
-            while folder not in found and _holds(self.tree.root, folder):
+            while folder not in found and holds(self.tree.root, folder):
                 found[folder] = None
                 folder = folder.parent
         by_stem: dict[str, list[Path]] = defaultdict(list)
@@ -205,7 +206,7 @@ class Project:
             return None
         own, folder = _location(importer), importer.parent
         tops = [top for top in tops if top != own]
-        visible = [top for top in tops if _holds(top.parent, folder)]
+        visible = [top for top in tops if holds(top.parent, folder)]
         if visible:
             # Inside a package a sibling is not importable by its bare name, unless run as a script.
             outside_packages = [t for t in visible if t.parent / "__init__.py" not in self._files]
@@ -377,8 +378,3 @@ def _depth(path: Path) -> int:
 def shared_folders(first: Path, second: Path) -> int:
     pairs = zip(first.parts[:-1], second.parts, strict=False)
     return len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
-
-
-def _holds(folder: Path, path: Path) -> bool:
-    """As `is_relative_to`, which is slow."""
-    return path.parts[: len(folder.parts)] == folder.parts
