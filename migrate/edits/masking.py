@@ -113,6 +113,8 @@ def _untouched(
             yield statement
         else:
             # An `if` or a `try` may lose its header.
-            is_fixed = stays and statement not in moving and isinstance(statement, Definition | Loop)
+            is_fixed = (
+                stays and statement not in moving and isinstance(statement, Definition | Loop)
+            )
             for each in inner:
                 yield from _untouched(each, touched, moving, is_fixed)

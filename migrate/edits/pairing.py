@@ -30,8 +30,7 @@ _SPACING = frozenset(
 _STRINGS_WITH_CODE = ("JoinedStr", "TemplateStr")
 _PLAIN_TEXT_IN_AST = ("attr", "keyword", "name", "module")
 _SEQUENCES = (tuple, list)
-_fields_of = cache(fields)
-_PLAIN = frozenset({str, bool, cst.MaybeSentinel})
+_CHILDLESS = frozenset({str, bool, type(None), cst.MaybeSentinel, cst.SimpleWhitespace})
 
 
 def twins_below(node: ast.AST, twin: cst.CSTNode, wanted: set[ast.AST]) -> Twins:
@@ -91,31 +90,35 @@ def swapped(node: Node, new: Mapping[cst.CSTNode, cst.CSTNode]) -> Node:
     if not new or node in new:
         return cast(Node, new.get(node, node))
     changes: dict[str, Any] = {}
-    for name, old in _branches(node):
-        if isinstance(old, _SEQUENCES):
-            if (items := [swapped(item, new) for item in old]) != list(old):
+    for name in _field_names(type(node)):
+        old = getattr(node, name)
+        if type(old) in _SEQUENCES:
+            if old and (items := [swapped(item, new) for item in old]) != list(old):
                 changes[name] = items
-        elif (item := swapped(old, new)) is not old:
+        elif type(old) not in _CHILDLESS and (item := swapped(old, new)) is not old:
             changes[name] = item
     return node.with_changes(**changes) if changes else node
-
-
-def _branches(node: cst.CSTNode) -> list[tuple[str, Any]]:
-    """The fields that hold nodes, which are not in the order of the text."""
-    values = ((field.name, getattr(node, field.name)) for field in _fields_of(type(node)))
-    return [(name, value) for name, value in values if value and type(value) not in _PLAIN]
 
 
 def in_any_order(nodes: Iterable[cst.CSTNode], kind: type[Node]) -> list[Node]:
     """All of a kind in or under the nodes. Many times quicker than `descendants`."""
     found = list(nodes)
     for node in found:
-        for _, value in _branches(node):
-            found += value if isinstance(value, _SEQUENCES) else [value]
+        for name in _field_names(type(node)):
+            value = getattr(node, name)
+            if type(value) in _SEQUENCES:
+                found += value
+            elif type(value) not in _CHILDLESS:
+                found.append(value)
     return [node for node in found if type(node) is kind]
 
 
 def descendants(node: cst.CSTNode, kind: type[Node]) -> Iterator[Node]:
     """The outermost ones of a kind."""
-    for child in node.children if in_any_order([node], kind) else ():
+    for child in node.children:
         yield from [child] if isinstance(child, kind) else descendants(child, kind)
+
+
+@cache
+def _field_names(kind: type[cst.CSTNode]) -> list[str]:
+    return [field.name for field in fields(kind)]

@@ -102,12 +102,16 @@ def left_behind(statement: cst.CSTNode, lines: list[BlockItem], unit: str) -> li
     LibCST gives a block the comments that follow it, up to the last that is indented as it is.
     """
     below = _below(statement, unit)
+    disabled = list(filter(is_disabled_code, in_any_order([statement], cst.EmptyLine)))
+    known = {each.value for each in in_any_order(lines if below or disabled else (), cst.Comment)}
+
+    def is_lost(line: cst.EmptyLine) -> bool:
+        return not (line.comment and line.comment.value in known)
+
     outside = [line.comment for line in below]
-    has_any = any(map(is_disabled_code, in_any_order([statement], cst.EmptyLine)))
-    inner = filter(is_disabled_code, descendants(statement, cst.EmptyLine) if has_any else ())
-    found = [*(line for line in inner if line.comment not in outside), *below]
-    known = {each.value for each in in_any_order(lines if found else (), cst.Comment)}
-    kept = [line for line in found if not (line.comment and line.comment.value in known)]
+    lost = {line for line in disabled if is_lost(line) and line.comment not in outside}
+    inner = filter(lost.__contains__, descendants(statement, cst.EmptyLine) if lost else ())
+    kept = [*inner, *filter(is_lost, below)]
     return [*kept] if any(line.comment for line in kept) else []
 
 

@@ -7,6 +7,14 @@ import ast
 from collections.abc import Sequence
 
 _LEAVES = frozenset({ast.Name, ast.Constant})
+_PLAIN = frozenset({"ctx", "attr", "arg", "type_comment", "kwd_attrs"})
+_WITH_GAPS = ("keys", "kw_defaults")
+KINDS = [each for each in vars(ast).values() if type(each) is type and issubclass(each, ast.AST)]
+_FIELDS = {
+    kind: [name for name in kind._fields if name not in _PLAIN]
+    for kind in KINDS
+    if kind not in (ast.Global, ast.Nonlocal)
+}
 
 
 def children(node: ast.AST) -> Sequence[ast.AST]:
@@ -16,11 +24,11 @@ def children(node: ast.AST) -> Sequence[ast.AST]:
     found: list[ast.AST] | None = fields.get("child_nodes")
     if found is None:
         found = fields["child_nodes"] = []
-        for name in node._fields:
+        for name in _FIELDS.get(type(node), ()):
             value = fields.get(name)
             if type(value) is list:
-                found += [each for each in value if isinstance(each, ast.AST)]
-            elif name != "ctx" and isinstance(value, ast.AST):
+                found += filter(None, value) if name in _WITH_GAPS else value
+            elif isinstance(value, ast.AST):
                 found.append(value)
     return found
 
@@ -30,5 +38,6 @@ def walk(root: ast.AST) -> Sequence[ast.AST]:
     if found is None:
         found = root.__dict__["all_nodes"] = [root]
         for node in found:
-            found += children(node)
+            if type(node) not in _LEAVES:
+                found += children(node)
     return found

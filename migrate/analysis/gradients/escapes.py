@@ -104,14 +104,14 @@ class Escapes:
     def _is_given_anything(self, call: ast.AST) -> bool:
         """A limit was reached on one of its arguments."""
         given = arguments(call) if isinstance(call, ast.Call) else []
-        return any(v.Untraced() in self.flow.values(each) for each in given)
+        return any(v.ANYTHING in self.flow.values(each) for each in given)
 
     def _may_have_optimizer(self, first: Scope) -> bool:
         """By anything that the function names. A parameter past a limit is asked of the callers."""
         functions = [first]
         for function in functions:
             given = [x for parameter in function.parameters for x in self.flow.bound(parameter)]
-            calls = [s.call for s in self.flow.calls.callers(function) if v.Untraced() in given]
+            calls = [s.call for s in self.flow.calls.callers(function) if v.ANYTHING in given]
             named = find(ast.expr, *(function.body or function.results))
             named += [each for call in calls for each in arguments(call)]
             if function.module in self.events.setup.modules or len(calls) >= MAX_ITEMS:

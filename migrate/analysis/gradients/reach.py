@@ -110,7 +110,7 @@ class Reach:
     def _of_expression(self, node: ast.AST) -> Iterator[_Place]:
         if not isinstance(node, ast.expr) or isinstance(node, ast.Constant | ast.JoinedStr):
             return
-        is_lost = v.Untraced() in self.flow.values(node)
+        is_lost = v.ANYTHING in self.flow.values(node)
         if self.setup.matching(node):
             yield Held.OPTIMIZER
         elif self.passes.is_model(node) or is_gradient(node) or self._is_trained_tensor(node):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import guesses
 from ..project.plain_text import Around
@@ -38,6 +37,7 @@ _COMMON_METHODS = frozenset(
 )
 # With more than this the call stays unresolved, and so counts as unknown code.
 _MAX_NAMESAKES = 12
+_KNOWN_OWNERS = frozenset({v.External, v.Package, v.Super, v.Instance})
 _DEFINED = Around(r"(?<=def )", r"\b")
 _USED = Around(r"(?<!def )(?<!\w)", r"\b")
 _AS_METHOD = Around(r"(?<=\.)", r"\b(?!\.\w)")
@@ -48,8 +48,7 @@ _Carrier = tuple[str, Module | None]
 """An identifier and, if it is a local variable, the only file that can see it."""
 
 
-@dataclass(frozen=True)
-class CallSite:
+class CallSite(NamedTuple):
     call: ast.Call
     callee: Scope
     positional: tuple[ast.expr | None, ...]
@@ -62,11 +61,8 @@ class CallSite:
         for keyword in self.keywords:
             if keyword.arg == parameter.arg:
                 return keyword.value
-        function = self.callee.node
-        assert isinstance(function, Function | ast.Lambda)
-        ordered = [*function.args.posonlyargs, *function.args.args]
-        for declared, given in zip(ordered, self.positional, strict=False):
-            if isinstance(given, ast.Starred):
+        for declared, given in zip(self.callee.positional, self.positional, strict=False):
+            if type(given) is ast.Starred:
                 break
             if declared is parameter:
                 return given
@@ -155,9 +151,9 @@ class CallGraph:
     def _targets(self, values: tuple[v.Value, ...]) -> Iterator[tuple[Scope, bool]]:
         """The functions that calling these values runs, and whether `self` is filled in."""
         for value in values:
-            if isinstance(value, v.Callable):
+            if type(value) is v.Callable:
                 yield body_scope(value.node), value.bound
-            elif isinstance(value, v.Class | v.Instance):
+            elif type(value) is v.Class or type(value) is v.Instance:
                 name = "__init__" if isinstance(value, v.Class) else "__call__"
                 method = self.flow.classes.method(value.node, name)
                 if method is None and isinstance(value, v.Instance):
@@ -169,7 +165,7 @@ class CallGraph:
         callees = self.flow.values(call.func)
         for scope, bound in self._targets(callees):
             yield CallSite(call, scope, (*[None] * bound, *call.args), tuple(call.keywords))
-        for partial in (callee.call for callee in callees if isinstance(callee, v.Partial)):
+        for partial in (callee.call for callee in callees if type(callee) is v.Partial):
             given = (*partial.args[1:], *call.args)
             for scope, bound in self._targets(self.flow.values(partial.args[0])):
                 keywords = (*partial.keywords, *call.keywords)
@@ -192,7 +188,7 @@ class CallGraph:
         if not isinstance(call.func, ast.Attribute) or call.func.attr in _COMMON_METHODS:
             return []
         name, owners = call.func.attr, self.flow.values(call.func.value)
-        if any(isinstance(o, v.External | v.Package | v.Super | v.Instance) for o in owners):
+        if not _KNOWN_OWNERS.isdisjoint(map(type, owners)):
             return []
         if any(not maker.startswith(("builtins.", "copy.")) for maker in self.flow.makers(owners)):
             return []

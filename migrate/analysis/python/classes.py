@@ -11,7 +11,7 @@ from ..project.plain_text import Around
 from . import values as v
 from .attributes import is_superseded
 from .modules import Scope, body_scope, module_of, scope_of
-from .syntax import Function, decorator_names, dotted, unique, within
+from .syntax import Function, decorator_names, dotted, unique
 from .values import Value
 
 if TYPE_CHECKING:
@@ -42,9 +42,10 @@ class Classes:
         return self._heirs[node]
 
     def _descendants(self, node: ast.ClassDef) -> Iterator[ast.ClassDef]:
+        wanted = v.Class(node)
         for module in self.flow.project.search(node.name, _AS_BASE, near=[module_of(node)]):
             for other in module.classes:
-                if any(v.Class(node) in self.flow.values(base) for base in other.bases):
+                if any(wanted in self.flow.values(base) for base in other.bases):
                     yield other
                     yield from self.descendants(other)
 
@@ -100,29 +101,29 @@ class Classes:
 
     def may_share_instance(self, value: Value, others: Iterable[Value]) -> bool:
         """Whether `self` in some method may be one of the other values, or the reverse."""
-        if not isinstance(value, v.Instance):
+        if type(value) is not v.Instance:
             return False
-        lineages, kind = self._lineages, value.node
+        lineages, kind, is_self = self._lineages, value.node, value.site is None
         bases = lineages[kind] or (kind,)
-        return any(
-            (other.site is None and other.node in bases)
-            or (value.site is None and (other.node is kind or kind in lineages[other.node]))
-            for other in others
-            if type(other) is v.Instance
-        )
+        for other in others:
+            if type(other) is v.Instance and (
+                (other.site is None and other.node in bases)
+                or (is_self and (other.node is kind or kind in lineages[other.node]))
+            ):
+                return True
+        return False
 
 
 def _mentions(kind: ast.ClassDef, name: str) -> bool:
-    return any(within(node, kind) for node in module_of(kind).attributes.get(name, ()))
+    return bool(module_of(kind).attributes_in(kind, name))
 
 
 def self_stores(kind: ast.ClassDef, name: str) -> list[ast.Attribute]:
     """The targets `self.name` in the methods of one class."""
     return [
         target
-        for target in module_of(kind).attributes.get(name, ())
-        if isinstance(target.ctx, ast.Store)
-        and within(target, kind)
+        for target in module_of(kind).attributes_in(kind, name)
+        if type(target.ctx) is ast.Store
         and any(
             scope.self_parameter and scope.self_parameter.arg == dotted(target.value)
             for scope in scope_of(target).chain()

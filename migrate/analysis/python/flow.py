@@ -3,8 +3,8 @@
 import ast
 import builtins
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import wraps
-from itertools import chain
+from functools import cache, wraps
+from itertools import chain, filterfalse
 from typing import Any, TypeVar
 
 from ..apex.names import INITIALIZE, external, only_without_apex, starred_names
@@ -40,6 +40,8 @@ _Answer = TypeVar("_Answer")
 
 _MAX_MEMBER_DEPTH = 3
 _MAX_DOTS = 6
+_DISPLAY = ast.Tuple | ast.List | ast.Set | ast.Dict | Comprehension
+_INITIALIZE = v.External(INITIALIZE)
 _STORE = Around(r"(?<=\.)(?<!self\.)", r"=[^=]|\b[\w \t.,)\]]*\s=[^=]")
 _RETURNS_SELF = frozenset(
     {"to", "cuda", "cpu", "half", "float", "train", "eval", "requires_grad_", "share_memory"}
@@ -55,7 +57,7 @@ class Flow:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.solver = solver = Solver()
-        cut: Value = v.Untraced()
+        cut: Value = v.ANYTHING
         self.values: Callable[[ast.AST], Values]
         self.values = solver.answers(self._evaluate, cut).__getitem__
         self.bound: Callable[[ast.AST], Values]
@@ -64,7 +66,8 @@ class Flow:
         self._members = solver.answers(self._member, cut)
         self._items = solver.answers(self._item, cut)
         self._externals = solver.answers(self._find_externals)
-        self._stores = solver.answers(self._outside_stores)
+        self._stores = cache(self._outside_stores)
+        self._stores_in = cache(_stores_from_outside)
         self._indexes: dict[tuple[ast.expr, int], tuple[frozenset[Value], list[Value]]] = {}
         self.remembered: dict[tuple[object, ...], Any] = {}
         self.classes = Classes(self)
@@ -81,12 +84,13 @@ class Flow:
         return list(self._externals[expression])
 
     def _find_externals(self, expression: ast.AST) -> list[str]:
-        return [value.name for value in self.values(expression) if isinstance(value, v.External)]
+        return [value.name for value in self.values(expression) if type(value) is v.External]
 
     def makers(self, values: Iterable[Value]) -> list[str]:
         """The outside classes and functions that may have produced these values."""
-        calls = [value.call for value in values if isinstance(value, v.Returned)]
-        return [name for call in calls for name in self.externals(call.func)]
+        return [
+            name for x in values if type(x) is v.Returned for name in self._externals[x.call.func]
+        ]
 
     def may_be(self, values: Values, identity: Collection[Value]) -> bool:
         """Whether some of the values are the object that has this identity."""
@@ -106,19 +110,20 @@ class Flow:
                     found.setdefault(site.callee, set()).add(origin.call)
         return found
 
-    def _evaluate(self, node: ast.AST) -> Iterator[Value]:
-        if isinstance(node, ast.Name):
-            yield from self._name(node)
-        elif isinstance(node, ast.Attribute):
+    def _evaluate(self, node: ast.AST) -> Iterable[Value]:
+        if type(node) is ast.Name:
+            return self._name(node)
+        if type(node) is ast.Attribute:
             stores, is_all = own_stores(node)
-            yield from (value for store in stores for value in self.bound(store))
-            yield from () if is_all else self._attribute(node.value, node.attr)
-        elif isinstance(node, ast.Call):
-            yield from self._call(node)
-        elif isinstance(node, ast.Subscript):
+            found = [*chain.from_iterable(map(self.bound, stores))] if stores else []
+            return found if is_all else found + self._attribute(node.value, node.attr)
+        if type(node) is ast.Call:
+            return self._call(node)
+        return [v.Constant(node)] if type(node) is ast.Constant else self._composed(node)
+
+    def _composed(self, node: ast.AST) -> Iterator[Value]:
+        if isinstance(node, ast.Subscript):
             yield from self._subscript(node)
-        elif isinstance(node, ast.Constant):
-            yield v.Constant(node)
         elif isinstance(node, ast.IfExp):
             yield from self.values(node.body) + self.values(node.orelse)
         elif isinstance(node, ast.BoolOp):
@@ -130,23 +135,19 @@ class Flow:
             yield from self.items(self.values(node.value))
         elif isinstance(node, ast.Lambda):
             yield v.Callable(node)
-        elif isinstance(node, ast.Tuple | ast.List | ast.Set | ast.Dict | Comprehension) or (
+        elif isinstance(node, _DISPLAY) or (
             isinstance(node, ast.BinOp) and ast.List in (type(node.left), type(node.right))
         ):
             yield v.Container(node)
         else:
             yield v.Unknown(node)
 
-    def _name(self, node: ast.Name) -> Iterator[Value]:
-        bindings = reaching(node)
-        for binding in bindings:
-            if not only_without_apex(binding):
-                yield from self.bound(binding)
-        if not bindings:
-            if hasattr(builtins, node.id):
-                yield v.External(f"builtins.{node.id}")
-            else:
-                yield from self.solver.ask(self._starred, module_of(node), node.id)
+    def _name(self, node: ast.Name) -> Iterable[Value]:
+        if bindings := reaching(node):
+            return chain.from_iterable(map(self.bound, filterfalse(only_without_apex, bindings)))
+        if hasattr(builtins, node.id):
+            return [v.External(f"builtins.{node.id}")]
+        return self.solver.ask(self._starred, module_of(node), node.id)
 
     def _starred(self, module: Module, name: str) -> Iterator[Value]:
         for statement in module.star_imports:
@@ -156,12 +157,14 @@ class Flow:
             elif name in starred_names(statement):
                 yield external(f"{statement.module}.{name}")
 
-    def _attribute(self, owner: ast.expr, name: str) -> Iterator[Value]:
+    def _attribute(self, owner: ast.expr, name: str) -> list[Value]:
         bases = self.values(owner)
+        found: list[Value] = []
         for base in bases:
-            yield from self._members[base, name]
+            found += self._members[base, name]
         if name == "module":  # DataParallel's way back to the model
-            yield from filter(v.has_identity, bases)
+            found += filter(v.has_identity, bases)
+        return found
 
     def _subscript(self, node: ast.Subscript) -> Iterator[Value]:
         bases = self.values(node.value)
@@ -174,14 +177,15 @@ class Flow:
     def _call(self, call: ast.Call) -> Iterator[Value]:
         name = last_name(call.func)
         first = call.args[0] if call.args else None
-        if (owner := receiver(call, *_RETURNS_SELF)) is not None and not self._is_own_method(call):
+        owner = receiver(call)
+        if owner and name in _RETURNS_SELF and not self._is_own_method(call):
             yield from self.values(owner)
             if name not in ("train", "eval"):  # trainers have these too
                 return
-        elif (owner := receiver(call, "values", "copy")) is not None and not first:
+        elif owner and name in ("values", "copy") and not first:
             yield from self.values(owner)
             return
-        elif (owner := receiver(call, "get", "pop")) is not None and first:
+        elif owner and name in ("get", "pop") and first:
             key = constant(first)
             yield from self.items(self.values(owner), key if isinstance(key, str) else ANY)
         elif name in ("enumerate", "zip", "items") or (name == "dict" and not first):
@@ -212,7 +216,8 @@ class Flow:
             yield from self.values(wrapped) if wrapped else ()
         yield v.Returned(call)
         for callee in self.values(call.func):
-            yield from self._returned(call, callee)
+            if not v.has_identity(callee):
+                yield from self._returned(call, callee)
 
     def _is_own_method(self, call: ast.Call) -> bool:
         """A trainer's `train`, whose results say what it returns. Not an override of a module's."""
@@ -222,7 +227,7 @@ class Flow:
 
     def _is_of_heir(self, made: Value, call: ast.Call, method: v.Callable) -> bool:
         """`Net.load()` builds a `Net` with its `cls(...)`, and no other class that inherits it."""
-        if not (isinstance(made, v.Instance) and made.site and method.bound):
+        if not (type(made) is v.Instance and made.site and method.bound):
             return False
         if dotted(made.site.func) != "cls" or scope_of(made.site).node is not method.node:
             return False
@@ -238,7 +243,7 @@ class Flow:
         elif isinstance(callee, v.Partial):
             for target in self.values(callee.call.args[0]):
                 yield from () if isinstance(target, v.Partial) else self._returned(call, target)
-        elif callee == v.External(INITIALIZE):
+        elif callee is _INITIALIZE:
             optimizers = argument(call, 1, "optimizers")
             if optimizers is None or constant(optimizers) is None:
                 yield from self._initialized(call, "model")
@@ -312,7 +317,7 @@ class Flow:
         if default := default_of(function, parameter):
             yield from self.values(default)
         if len(self.calls.sites(scope)) == MAX_ITEMS:
-            yield v.Untraced()
+            yield v.ANYTHING
         for site in self.calls.sites(scope):
             if given := site.argument(parameter):
                 yield from self.values(given)
@@ -320,22 +325,26 @@ class Flow:
                 yield from self.items(self.values(spread), parameter.arg)
 
     def _member(self, base: Value, name: str) -> Iterator[Value]:
-        for given in field_arguments(self, base, name):
-            yield from self.values(given)
-        if isinstance(base, v.Untraced):
+        if type(base) is v.Instance or type(base) is v.Returned:
+            for given in field_arguments(self, base, name):
+                yield from self.values(given)
+        if v.has_identity(base):
+            yield from (
+                self.classes.attribute(base, name)
+                if type(base) is v.Instance
+                else [_part(base, name)]
+            )
+            if stores := self._stores(name, module_of(v.place(base))):
+                yield from self._stored(base, stores)
+        elif isinstance(base, v.Untraced):
             yield base
         elif isinstance(base, v.External):
             is_short = base.name.count(".") < _MAX_DOTS
             yield external(f"{base.name}.{name}") if is_short else v.Untraced(base)
         elif isinstance(base, v.Package):
             yield from self._exported(base, name)
-        elif isinstance(base, v.Class | v.Instance | v.Super):
+        elif isinstance(base, v.Class | v.Super):
             yield from self.classes.attribute(base, name)
-            if isinstance(base, v.Instance):
-                yield from self._stored(base, name)
-        elif v.has_identity(base):
-            yield _part(base, name)
-            yield from self._stored(base, name)
 
     def _exported(self, package: v.Package, name: str) -> Iterator[Value]:
         module = self.project.module_at(package.location)
@@ -349,30 +358,25 @@ class Flow:
         elif module is None:  # An installed package goes before a bare folder of its name.
             yield external(f"{package.location.name}.{name}")
 
-    def _stored(self, base: Value, name: str) -> Iterator[Value]:
+    def _stored(self, base: Value, stores: list[ast.Attribute]) -> Iterator[Value]:
         """What code outside a class assigns to this attribute: `args.amp = amp`."""
-        for target in self._stores[name, module_of(v.place(base))]:
+        for target in stores:
             owners, instances = self._indexed(target.value)
-            if base in owners or self.classes.may_share_instance(base, instances):
+            if base in owners or (instances and self.classes.may_share_instance(base, instances)):
                 yield from self.bound(target)
 
     def _indexed(self, expression: ast.expr) -> tuple[frozenset[Value], list[Value]]:
         """Every object of the project is looked for among its values, which only ever grow."""
         values = self.values(expression)
-        if (expression, len(values)) not in self._indexes:
-            kinds = {(x.node, not x.site): x for x in values if isinstance(x, v.Instance)}
-            self._indexes[expression, len(values)] = frozenset(values), [*kinds.values()]
-        return self._indexes[expression, len(values)]
+        if (known := self._indexes.get((expression, len(values)))) is None:
+            kinds = {(x.node, not x.site): x for x in values if type(x) is v.Instance}
+            known = frozenset(values), [*kinds.values()]
+            self._indexes[expression, len(values)] = known
+        return known
 
-    def _outside_stores(self, name: str, home: Module) -> Iterator[ast.Attribute]:
-        for module in self.project.search(name, _STORE, near=[home]):
-            for target in module.attributes.get(name, ()):
-                if (
-                    isinstance(target.ctx, ast.Store)
-                    and not is_self(target.value)
-                    and not is_superseded(target)
-                ):
-                    yield target
+    def _outside_stores(self, name: str, home: Module) -> list[ast.Attribute]:
+        modules = self.project.search(name, _STORE, near=[home])
+        return [target for module in modules for target in self._stores_in(module, name)]
 
     def _item(self, base: Value, key: Key) -> Iterator[Value]:
         if isinstance(base, v.Container):
@@ -386,17 +390,17 @@ class Flow:
                 yield v.Initialized(base.call, base.role, key if isinstance(key, int) else None)
         elif isinstance(base, v.Untraced):
             yield base
-        elif pauses := self._pauses(base):
+        elif type(base) is v.Returned and (pauses := self._pauses(base.call)):
             for pause in pauses:
                 given = self.values(pause.value) if pause.value else (v.Unknown(pause),)
                 yield from self.items(given) if isinstance(pause, ast.YieldFrom) else given
         elif v.has_identity(base):
             yield _part(base, key)
 
-    def _pauses(self, base: Value) -> list[ast.Yield | ast.YieldFrom]:
+    def _pauses(self, call: ast.Call) -> list[ast.Yield | ast.YieldFrom]:
         """Where the items come from, if this can only be a generator of the project."""
         pauses: list[ast.Yield | ast.YieldFrom] = []
-        for callee in self.values(base.call.func) if isinstance(base, v.Returned) else ():
+        for callee in self.values(call.func):
             function = callee.node if isinstance(callee, v.Callable) else None
             is_plain = isinstance(function, ast.FunctionDef) and not function.decorator_list
             if not (function and is_plain and body_scope(function).yields):
@@ -462,6 +466,11 @@ def remembered(
         return answer[:] if type(answer) is list else answer  # type: ignore[return-value]
 
     return ask
+
+
+def _stores_from_outside(module: Module, name: str) -> list[ast.Attribute]:
+    targets = (each for each in module.attributes.get(name, ()) if type(each.ctx) is ast.Store)
+    return [each for each in targets if not (is_self(each.value) or is_superseded(each))]
 
 
 def _part(base: Value, key: Key) -> Value:

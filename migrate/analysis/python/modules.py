@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -18,13 +19,17 @@ from .syntax import (
     ancestors,
     decorator_names,
     dotted,
-    parameters,
     parent,
     start,
     unparse,
 )
 
-_LEAVES = (ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
+# One node of each kind serves all trees, so it has no parent.
+_OPERATORS = frozenset(
+    kind
+    for family in (ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
+    for kind in family.__subclasses__()
+)
 
 
 class Scope:
@@ -42,6 +47,20 @@ class Scope:
         self.results: list[ast.expr] = []
         self.yields: list[ast.Yield | ast.YieldFrom] = []
         self.inner: list[Scope] = []
+        self.name = node.name if isinstance(node, Definition) else "<module>"
+        self.body: list[ast.stmt] = node.body if isinstance(node, Definition | ast.Module) else []
+        spec: ast.arguments | None = getattr(node, "args", None)
+        self.positional = spec.posonlyargs + spec.args if spec else []
+        self.parameters = self.positional + spec.kwonlyargs if spec else []
+        """Less `*args` and `**kwargs`."""
+        self.owner_class: ast.ClassDef | None = None
+        """The class of which this is a method."""
+        self.self_parameter: ast.arg | None = None
+        """`self` or `cls` of a method."""
+        if outer and isinstance(outer.node, ast.ClassDef) and isinstance(node, Function):
+            self.owner_class = outer.node
+            if "staticmethod" not in decorator_names(node):
+                self.self_parameter = next(iter(self.positional), None)
         node.__dict__["own_scope"] = self
         self._chain: list[Scope] = [self]
         if outer:
@@ -50,36 +69,6 @@ class Scope:
 
     def __repr__(self) -> str:
         return f"<{self.module.path.name}:{self.name}>"
-
-    @property
-    def name(self) -> str:
-        return self.node.name if isinstance(self.node, Definition) else "<module>"
-
-    @property
-    def body(self) -> list[ast.stmt]:
-        return self.node.body if isinstance(self.node, Definition | ast.Module) else []
-
-    @property
-    def parameters(self) -> list[ast.arg]:
-        """Less `*args` and `**kwargs`."""
-        return parameters(self.node) if isinstance(self.node, Function | ast.Lambda) else []
-
-    @property
-    def owner_class(self) -> ast.ClassDef | None:
-        """The class of which this is a method."""
-        if self.outer and isinstance(self.outer.node, ast.ClassDef):
-            return self.outer.node if isinstance(self.node, Function) else None
-        return None
-
-    @property
-    def self_parameter(self) -> ast.arg | None:
-        """`self` or `cls` of a method."""
-        if not (self.owner_class and isinstance(self.node, Function)):
-            return None
-        positional = [*self.node.args.posonlyargs, *self.node.args.args]
-        if "staticmethod" in decorator_names(self.node) or not positional:
-            return None
-        return positional[0]
 
     def chain(self) -> list[Scope]:
         """The scopes whose names are visible here, innermost first."""
@@ -106,6 +95,7 @@ class Module:
         self.imports: list[ast.Import | ast.ImportFrom] = []
         self.star_imports: list[ast.ImportFrom] = []
         self._mentions: dict[str, list[ast.Name | ast.Attribute]] = {}
+        self._by_class: dict[str, dict[ast.ClassDef, list[ast.Attribute]]] = {}
         self.tree.__dict__["scope"] = self.scope
         self._index(self.tree, self.scope, self.scope, 1)
 
@@ -181,13 +171,22 @@ class Module:
             self._mentions[identifier] = [node for node in found if type(node.ctx) is ast.Load]
         return list(self._mentions[identifier])
 
+    def attributes_in(self, kind: ast.ClassDef, name: str) -> Sequence[ast.Attribute]:
+        if name not in self._by_class:
+            found = self._by_class[name] = {}
+            for node in self.attributes.get(name, ()):
+                for above in ancestors(node):
+                    if type(above) is ast.ClassDef:
+                        found.setdefault(above, []).append(node)
+        return self._by_class[name].get(kind, ())
+
     def _index(self, above: ast.AST, outer: Scope, inner: Scope, depth: int) -> None:
         """Of what lies below a node. Its body has the inner scope, and all else the outer."""
         if depth > MAX_DEPTH:
             located = (n for n in (above, *ancestors(above)) if hasattr(n, "lineno"))
             raise nested_too_deeply(start(next(located))[0])
         for node in children(above):
-            if isinstance(node, _LEAVES):
+            if type(node) in _OPERATORS:
                 continue
             scope = inner if inner is outer or _is_inside(node, above) else outer
             fields = node.__dict__
@@ -197,7 +196,8 @@ class Module:
                 if type(node.ctx) is ast.Store:
                     self._bind(scope, node.id, node)
             elif type(node) is not ast.Constant:
-                self._index(node, scope, self._record(node, scope), depth + 1)
+                own = self._record(node, scope) if type(node) in _RECORDED else scope
+                self._index(node, scope, own, depth + 1)
 
     def _record(self, node: ast.AST, scope: Scope) -> Scope:
         """Index one node, and return the scope of its body."""
@@ -207,8 +207,6 @@ class Module:
                 scope.stored_attributes.setdefault(node.attr, []).append(node)
         elif type(node) is ast.Call:
             scope.calls.append(node)
-        elif type(node) not in _RECORDED:
-            pass
         elif isinstance(node, Definition):
             self.definitions[node.name].append(node)
             self._bind(scope, node.name, node)
@@ -252,7 +250,7 @@ class Module:
 _RECORDED = frozenset(
     {ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.arg, ast.Return}
     | {ast.Yield, ast.YieldFrom, ast.Import, ast.ImportFrom, ast.Global, ast.Nonlocal}
-    | {ast.ExceptHandler}
+    | {ast.ExceptHandler, ast.Attribute, ast.Call}
 )
 
 
@@ -277,7 +275,8 @@ def body_scope(definition: ast.AST) -> Scope:
 
 
 def module_of(node: ast.AST) -> Module:
-    return scope_of(node).module
+    scope: Scope = node.__dict__["scope"]
+    return scope.module
 
 
 def is_elif(statement: ast.stmt) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from itertools import chain
 from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
@@ -24,7 +23,26 @@ class Answers(dict[Hashable, tuple[_Item, ...]]):
         self.open: dict[Hashable, _Question] = {}
 
     def __missing__(self, about: Hashable) -> tuple[_Item, ...]:
-        return self.solver.work_out(self, about)
+        solver = self.solver
+        stack = solver.stack
+        question = self.open.get(about)
+        if question is None:
+            question = self.open[about] = _Question(self, about)
+            if len(stack) >= _MAX_NESTING:
+                solver.stale[question] = None
+            else:
+                solver.evaluate(question)
+                if not (question.is_provisional or solver.may_forget):
+                    del self.open[about]
+                    answer = self[about] = question.answer
+                    return answer
+        if stack:
+            asker = stack[-1]
+            question.askers[asker] = None
+            asker.is_provisional = True
+        else:
+            solver.settle()
+        return question.answer
 
 
 class _Question:
@@ -44,10 +62,10 @@ class Solver:
     """Answers only ever grow, so cycles (recursion, loops) settle."""
 
     def __init__(self, may_forget: bool = False) -> None:
-        self._may_forget = may_forget
+        self.may_forget = may_forget
         self._rules: dict[Callable[..., Any], Answers[Any]] = {}
-        self._stale: dict[_Question, None] = {}
-        self._stack: list[_Question] = []
+        self.stale: dict[_Question, None] = {}
+        self.stack: list[_Question] = []
 
     def answers(self, rule: Callable[..., Iterable[_Item]], *when_cut: _Item) -> Answers[_Item]:
         """Index it with the rule's arguments. `when_cut` ends an answer that was cut short."""
@@ -56,65 +74,49 @@ class Solver:
         return self._rules[rule]
 
     def ask(self, rule: Callable[..., Iterable[_Item]], *about: Hashable) -> tuple[_Item, ...]:
-        return self.answers(rule)[about]
+        answers = self._rules.get(rule)
+        return (self.answers(rule) if answers is None else answers)[about]
 
     @property
     def is_settled(self) -> bool:
         """Whether the answers given now are final."""
-        return not self._stack
+        return not self.stack
 
     def forget(self, rule: Callable[..., Iterable[Any]], *about: Hashable) -> None:
         """Drops an answer that no longer holds, and all that were made from it."""
-        assert self._may_forget
+        assert self.may_forget
         pending: list[tuple[Answers[Any], Hashable]] = [(self.answers(rule), about)]
         for answers, subject in pending:
             if question := answers.open.pop(subject, None):
                 pending += [(asker.answers, asker.about) for asker in question.askers]
 
-    def work_out(self, answers: Answers[_Item], about: Hashable) -> tuple[_Item, ...]:
-        stack = self._stack
-        question = answers.open.get(about)
-        if question is None:
-            question = answers.open[about] = _Question(answers, about)
-            if len(stack) >= _MAX_NESTING:
-                self._stale[question] = None
-            else:
-                self._evaluate(question)
-                if not (question.is_provisional or self._may_forget):
-                    del answers.open[about]
-                    answers[about] = question.answer
-                    return question.answer
-        if stack:
-            question.askers[stack[-1]] = None
-            stack[-1].is_provisional = True
-        else:
-            self._settle()
-        return question.answer
-
-    def _settle(self) -> None:
-        while self._stale:
-            question = next(iter(self._stale))
-            del self._stale[question]
+    def settle(self) -> None:
+        while self.stale:
+            question = next(iter(self.stale))
+            del self.stale[question]
             is_wanted = question.answers.open.get(question.about) is question
             if is_wanted and len(question.answer) < MAX_ITEMS:
-                self._evaluate(question)
-        for answers in () if self._may_forget else self._rules.values():
-            answers.update((about, each.answer) for about, each in answers.open.items())
+                self.evaluate(question)
+        for answers in () if self.may_forget else self._rules.values():
+            for about, each in answers.open.items():
+                answers[about] = each.answer
             answers.open.clear()
 
-    def _evaluate(self, question: _Question) -> None:
+    def evaluate(self, question: _Question) -> None:
         answers, about = question.answers, question.about
-        self._stack.append(question)
+        self.stack.append(question)
         try:
             items = answers.rule(*about) if type(about) is tuple else answers.rule(about)
-            found = tuple(dict.fromkeys(chain(question.answer, items)))
+            found = (*question.answer, *items)
         except BaseException:
             for each in self._rules.values():  # Half an answer must not pass for a whole one.
                 each.open.clear()
             raise
         finally:
-            self._stack.pop()
+            self.stack.pop()
+        if len(found) > 1:
+            found = tuple(dict.fromkeys(found))
         if len(found) > len(question.answer):
             is_cut = len(found) >= MAX_ITEMS
             question.answer = found[:MAX_ITEMS] + answers.when_cut if is_cut else found
-            self._stale.update(question.askers)
+            self.stale |= question.askers

@@ -8,7 +8,7 @@ import ast
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from ...sources.nodes import children
+from ...sources.nodes import KINDS, children
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.AsyncFor | ast.While
@@ -24,6 +24,8 @@ _Item = TypeVar("_Item")
 
 _DEFINITIONS = frozenset({ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef})
 _SCOPES = _DEFINITIONS | {ast.Lambda, ast.Module}
+# Quicker to ask than `isinstance`, which is slow to say no.
+_SUBCLASSES = {kind: {each for each in KINDS if issubclass(each, kind)} for kind in KINDS}
 _BLOCK_FIELDS = ("body", "orelse", "finalbody")
 _PURE_CALLS = frozenset(
     {"bool", "get", "getattr", "hasattr", "int", "float", "is_available", "isinstance", "len"}
@@ -124,7 +126,8 @@ def find(kind: type[_Node], *roots: ast.AST) -> list[_Node]:
     for root in roots:
         known = root.__dict__.setdefault("by_kind", {})
         if kind not in known:
-            known[kind] = [node for node in walk_local(root) if isinstance(node, kind)]
+            wanted = _SUBCLASSES[kind]
+            known[kind] = [node for node in walk_local(root) if type(node) in wanted]
         found += known[kind]
     return found
 
@@ -241,19 +244,21 @@ def constant(node: ast.AST | None) -> object:
 
 def receiver(call: ast.AST, *methods: str) -> ast.expr | None:
     """`x` in `x.method(...)`, for one of the given methods or, given none, for any."""
-    if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+    if type(call) is ast.Call and type(call.func) is ast.Attribute:
         return call.func.value if not methods or call.func.attr in methods else None
     return None
 
 
 def call_of(node: ast.AST) -> ast.Call | None:
     """The call in which the node is the thing called."""
-    above = parent(node)
-    return above if isinstance(above, ast.Call) and above.func is node else None
+    above = getattr(node, "parent", None)
+    return above if type(above) is ast.Call and above.func is node else None
 
 
 def arguments(call: ast.Call) -> list[ast.expr]:
-    return [*call.args, *(keyword.value for keyword in call.keywords)]
+    return (
+        call.args + [keyword.value for keyword in call.keywords] if call.keywords else [*call.args]
+    )
 
 
 def is_spread(call: ast.Call) -> bool:

@@ -17,20 +17,27 @@ _BY_NAME: dict[tuple[Any, ...], Any] = {}
 class Interned:
     """Equal values are one object, so that Python compares and hashes them by their address."""
 
+    _fields: ClassVar[tuple[str, ...]]
     _defaults: ClassVar[tuple[object, ...]]
 
     def __init_subclass__(cls) -> None:
-        cls._defaults = tuple(map(vars(cls).get, cls.__annotations__))
+        cls._fields = tuple(cls.__annotations__)
+        cls._defaults = tuple(map(vars(cls).get, cls._fields))
         cls.__init__ = object.__init__  # type: ignore[method-assign]  # `__new__` fills it in.
 
     def __new__(cls, *fields: Any) -> Any:
-        key: tuple[Any, ...] = (cls, *fields, *cls._defaults[len(fields) :])
+        fields += cls._defaults[len(fields) :]
         # Kept on the node or the value that they describe, they are freed with the syntax tree.
-        is_named = isinstance(key[1], _NAME)
-        known = _BY_NAME if is_named else key[1].__dict__.setdefault("described_by", {})
+        known = getattr(fields[0], "described_by", None)
+        if known is None:
+            known = _BY_NAME
+            if not isinstance(fields[0], _NAME):
+                object.__setattr__(fields[0], "described_by", known := {})
+        key = (cls, *fields)
         if (found := known.get(key)) is None:
             found = known[key] = object.__new__(cls)
-            found.__dict__.update(zip(cls.__annotations__, key[1:], strict=True))
+            for name, value in zip(cls._fields, fields, strict=True):
+                object.__setattr__(found, name, value)
         return found
 
 
@@ -153,23 +160,24 @@ Value = (
     | Initialized
     | Untraced
 )
+ANYTHING = Untraced()
 _WITH_IDENTITY = frozenset({Instance, Returned, Unknown, Member, Initialized, Container})
 
 
 def depth(value: Value) -> int:
-    return 1 + depth(value.base) if isinstance(value, Member) else 0
+    return 1 + depth(value.base) if type(value) is Member else 0
 
 
 def origin(value: Value) -> Value:
-    while isinstance(value, Member):
+    while type(value) is Member:
         value = value.base
-    return origin(value.part_of) if isinstance(value, Untraced) and value.part_of else value
+    return origin(value.part_of) if type(value) is Untraced and value.part_of else value
 
 
 def place(value: Value) -> ast.AST:
     """Where an object with an identity, or the one that it is part of, comes from."""
-    fields = vars(origin(value))
-    node: ast.AST = fields.get("site") or fields.get("call") or fields["node"]
+    root: Any = origin(value)
+    node: ast.AST = getattr(root, "site", None) or getattr(root, "call", None) or root.node
     return node
 
 
