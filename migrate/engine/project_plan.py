@@ -5,17 +5,18 @@ import os
 
 from .. import codes
 from ..analysis.apex.availability import Availability, has_fallback
-from ..analysis.apex.flags import is_question
+from ..analysis.apex.flags import is_question, reads_of_outcome
 from ..analysis.apex.names import tried_aliases
 from ..analysis.apex.references import Reference
 from ..analysis.apex.setups import is_cast
+from ..analysis.apex_classes.class_tests import is_only_tested
 from ..analysis.extensions.uses import Extensions
 from ..analysis.kernels.kernel_calls import Kernels
 from ..analysis.kernels.offsets import Offsets
 from ..analysis.project.reexports import files_in_use
 from ..analysis.project.skipping import skipped_part_of
 from ..analysis.python.flow import Flow
-from ..analysis.python.modules import Module, module_of
+from ..analysis.python.modules import Module, module_of, scope_of
 from ..options import Options
 from ..rules.apex_api.availability_guards import Scaffolding
 from ..rules.apex_api.cast_decorators import Casts
@@ -102,9 +103,10 @@ def _keep_what_is_needed(
     for guard in filter(has_fallback, availability.guards):
         # A native rewrite takes the flags for true, so there the import must not fail quietly.
         home, aliases = module_of(guard).path, tried_aliases(guard)
-        if any(imports.users(alias, going.compat) for alias in aliases) and not any(
-            home in files_in_use(imports.project, fate.setup.modules) for fate in natives
-        ):
+        users = [use for alias in aliases for use in imports.users(alias, going.compat)]
+        is_for_amp = all(use.is_amp or is_only_tested(use.node) for use in users)
+        near = [f for f in natives if not is_for_amp or _may_rely_on(imports, f, guard)]
+        if users and not any(home in files_in_use(imports.project, f.setup.modules) for f in near):
             imports.optional.update(aliases)
     imports.still_read = [
         use
@@ -115,6 +117,17 @@ def _keep_what_is_needed(
         and not is_question(use.node, availability)
         and not (edits.is_dropped(use.node) or edits.is_replaced(use.node))
     ]
+
+
+def _may_rely_on(imports: Imports, fate: Fate, guard: ast.Try) -> bool:
+    """Unlike a script that only imports the file, and whose setup runs no test of its flags."""
+    setup, reads = fate.setup, reads_of_outcome(imports.flow, guard)
+    modules = {*setup.modules, *fate.plan.edits.files}
+    return (
+        any(module_of(node) in modules for node in (guard, *reads))
+        or any(scope_of(read) in setup.activity for read in reads)
+        or any(imports.users(alias, setup.uses) for alias in tried_aliases(guard))
+    )
 
 
 def _kernels(

@@ -38,6 +38,7 @@ _KNOWN_METHODS = (TENSOR_METHODS | MODULE_METHODS).union(
 )
 _WITHOUT_TORCH = re.compile(
     r"(matplotlib|seaborn|cv2|PIL|imageio|skimage|scipy|librosa|soundfile)\..*"
+    r"|sklearn\.metrics\.(\w+_(score|error|corrcoef|matrix|curve|report)|auc)"
     r"|torchaudio\.load\w*|torchvision\.io\.read_\w+"
 )
 _LAYER_PACKAGE = re.compile(r"^(torch\.nn|timm\.(loss|data))\.(\w+\.)*")

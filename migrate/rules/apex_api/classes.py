@@ -72,6 +72,7 @@ class OtherApex:
         self.availability = availability
         self._is_dead = availability.is_only_without_apex
         self._reported: set[tuple[Module, str]] = set()
+        self._files_with_wrappers = 0
         self.going = going
         self.options = options
         self.counterparts = Counterparts(imports.flow, fates)

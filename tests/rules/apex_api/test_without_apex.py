@@ -187,3 +187,37 @@ def test_a_module_of_the_projects_own_may_be_called_apex(name, is_own):
     )
     done = migrated({"lib/__init__.py": loader, "lib/ddp.py": "", "lib/apex.py": IMPORT})
     assert bool(notes(done, "AMP310")) != is_own
+
+
+LIBRARY = """
+try:
+    from apex import amp
+    HAS_AMP = True
+except ImportError:
+    HAS_AMP = False
+
+def fit(net, optimizer, x):
+    net, optimizer = amp.initialize(net, optimizer, cast_model_type=None, patch_torch_functions=1)
+    with amp.scale_loss(net(x).sum(), optimizer) as scaled:
+        scaled.backward()
+    optimizer.step()
+"""
+SCORING = """
+import torch
+from apex import amp
+import library
+
+net = torch.nn.Linear(2, 2)
+if {}:
+    net = amp.initialize(net)
+net(torch.ones(2))
+"""
+
+
+@pytest.mark.parametrize(
+    "switch, is_optional", [("len(__name__)", True), ("library.HAS_AMP", False)]
+)
+def test_the_shim_stays_optional_beside_a_native_setup_that_does_not_ask(switch, is_optional):
+    result = migrated({"library.py": LIBRARY, "score.py": SCORING.format(switch)})
+    assert sorted(result.outcomes) == ["native", "shim"]
+    assert ("except ImportError" in result.texts["library.py"]) == is_optional

@@ -269,3 +269,13 @@ def test_the_helper_goes_below_the_settings_of_libraries(tmp_path):
     top = "\ntorch.backends.cudnn.benchmark = True\nHOOKS = [lambda x: x.cpu().numpy() * 2]"
     text = rewritten(Trial(tmp_path, top=top))
     assert text.index("cudnn.benchmark") < text.index("def half_to_float") < text.index("HOOKS")
+
+
+@pytest.mark.parametrize(("library", "is_cast"), [("sklearn.metrics", False), ("scores", True)])
+def test_a_score_of_sklearns_is_no_half_tensor(tmp_path, library, is_cast):
+    top = (
+        f"from {library} import accuracy_score\n"
+        "def score(x, y):\n    return accuracy_score(y.cpu(), model(x).argmax(1).cpu())"
+    )
+    text = rewritten(Trial(tmp_path, top=top, after="sys.last = score(x, y)"))
+    assert ("half_to_float(" in text) == is_cast
