@@ -43,13 +43,15 @@ class Expressions:
 
     def lines(self, lines: list[Line], comment: str = "") -> list[BlockItem]:
         """New statements. The comment goes on their last line."""
+        if not lines:
+            return []
         template = Template(self.layout)
         for index, line in enumerate(lines):
             template.write(self.layout.newline if index else "")
             for part in (line,) if isinstance(line, str) else line:
                 self._add(template, part)
         template.write(comment)
-        return template.statements() if lines else []
+        return template.statements()
 
     def _add(self, template: Template, part: Part) -> None:
         if isinstance(part, str):

@@ -25,7 +25,7 @@ class Layout:
 
     @cached_property
     def quote(self) -> str:
-        tokens = STRING_OR_COMMENT.findall(self.text)
+        tokens = [token[0] for token in STRING_OR_COMMENT.finditer(self.text)]
         quotes = Counter(token[0] for token in tokens if token[:3] != token[0] * 3)
         return "'" if quotes["'"] > quotes['"'] else '"'
 

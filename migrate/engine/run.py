@@ -20,6 +20,7 @@ from ..analysis.project.skipping import changed_although_skipped
 from ..analysis.project.subprojects import independent_parts
 from ..analysis.python.flow import Flow
 from ..analysis.python.modules import Module
+from ..analysis.upgrade.table import table
 from ..checks.output import faults_in
 from ..checks.output.remains import apex_imports_left, calls_without_import, unreported_apex
 from ..checks.setup.unreadable import reading_findings
@@ -94,6 +95,7 @@ def _migrate_parts(
 
     if may_fork and len(parts) >= _PARTS_WORTH_FORKING and can_fork():
         import_module("..edits.apply", __package__)  # Else each worker would load LibCST anew.
+        table()
         results = forked_map(lambda part: _checked(part, options, lambda own: None), parts)
     else:
         results = enumerate(map(migrate_part, parts))
@@ -265,8 +267,8 @@ class _Run:
             tree, by_path, replaces_kernels=extensions, parsed=parsed, untidy=self.untidy
         ):
             return {self.project.parsed[path]: fault for path, fault in faults.items()}
-        tree = tree.with_texts(by_path)
-        again = {each.source.path for each in _Run(Project(tree), self.options).result().changes}
+        second = _Run(self.project.after(by_path), self.options)
+        again = {each.source.path for each in second.result().changes}
         if not again:
             return {}
         # If it would only change other files, any of ours may be the cause.

@@ -6,12 +6,13 @@ LINE_END = re.compile(r"\r\n|\r|\n")
 LINE = re.compile(rf"[^\r\n]*(?:{LINE_END.pattern})|[^\r\n]+")
 CONTINUATION = re.compile(rf"\\(?:{LINE_END.pattern})")
 # Every string matches even if it is never closed, which keeps a search linear.
+# The group is a string in single quotes.
 STRING_OR_COMMENT = re.compile(
     r"#[^\r\n]*"
     r'|"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*(?:""")?'
     r"|'''[^'\\]*(?:(?:\\.|'(?!''))[^'\\]*)*(?:''')?"
-    r'|"[^"\\\r\n]*(?:\\(?:\r\n|.)[^"\\\r\n]*)*"?'
-    r"|'[^'\\\r\n]*(?:\\(?:\r\n|.)[^'\\\r\n]*)*'?",
+    r'|("[^"\\\r\n]*(?:\\(?:\r\n|.)[^"\\\r\n]*)*"?'
+    r"|'[^'\\\r\n]*(?:\\(?:\r\n|.)[^'\\\r\n]*)*'?)",
     re.DOTALL,
 )
 STRAY_BYTE = re.compile("[\udc80-\udcff]")

@@ -89,7 +89,8 @@ class Activity:
 
     def casts_at(self, node: ast.AST) -> bool:
         """As `covers`, less what lies in a `disable_casts` block."""
-        blocks = (above for above in local_ancestors(node) if isinstance(above, ast.With))
+        around = local_ancestors(node) if self.flow.project.files_with("disable_casts") else ()
+        blocks = (above for above in around if isinstance(above, ast.With))
         return self.covers(node) and not any(map(self.disables_casts, blocks))
 
     def disables_casts(self, block: ast.With) -> bool:

@@ -7,6 +7,7 @@ from ..guesses import may_import
 from ..python import values as v
 from ..python.bindings import assigned_value
 from ..python.flow import Flow
+from ..python.memo import memoized
 from ..python.modules import Module, bound_name, scope_of
 from ..python.syntax import (
     Definition,
@@ -179,6 +180,7 @@ class Availability:
             for x in values
         )
 
+    @memoized
     def simplify(self, test: ast.expr) -> ast.expr | bool:
         """The test without its questions about Apex. Unchanged parts are the same nodes."""
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
 from ...sources.nodes import walk
@@ -12,6 +12,7 @@ from ..dtypes.torch_ops import LOWERED_ONLY_BY_AUTOCAST
 from ..project.plain_text import Around
 from ..project.reexports import files_in_use, may_register
 from ..python import values as v
+from ..python.memo import memoized
 from ..python.modules import Module, Scope, body_scope, module_of, scope_of
 from ..python.syntax import (
     Function,
@@ -31,7 +32,7 @@ from .setups import Setup
 
 _LOADS_BY_NAME = (b"import_module", b"__import__", b"spec_from_file_location")
 _HOOKS = ("register_forward_hook", "register_forward_pre_hook", "register_module_forward_hook")
-_CALLED = Around(r"(?<!\w)", r"\s*\(")
+_CALLED = Around((r"(?<!\w)", r"\s*\("))
 _TORCH_FLOAT64 = r"\.double\(|torch\.(float64|double)\b|DoubleTensor"
 
 
@@ -41,7 +42,6 @@ class Program:
         self.flow = setup.flow
         self.project = setup.flow.project
         self.lookups = Lookups(self)
-        self.has_unseen_callers = cache(self._has_unseen_callers)
 
     @cached_property
     def _class_modules(self) -> list[Module]:
@@ -143,7 +143,8 @@ class Program:
             return True
         return isinstance(node, Function) and self.lookups.may_find(node)
 
-    def _has_unseen_callers(self, function: Scope) -> bool:
+    @memoized
+    def has_unseen_callers(self, function: Scope) -> bool:
         calls = self.flow.calls
         if not isinstance(function.node, Function) or calls.escapes(function):
             return True

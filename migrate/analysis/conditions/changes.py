@@ -1,9 +1,9 @@
 """Which variables and attributes a piece of code may change, by name."""
 
 import ast
-from functools import cache
 
 from ..apex.activity import Activity
+from ..python.memo import Worklist, memoized
 from ..python.modules import Scope
 from ..python.syntax import find, last_name, receiver, targets_in
 
@@ -13,20 +13,20 @@ _MUTATORS = ("append", "extend", "insert", "add", "pop", "popleft", "remove", "d
 class Changes:
     def __init__(self, activity: Activity) -> None:
         self.activity = activity
-        self.made_by = cache(self._made_by)
-        self._of_function = cache(self._made_by_function)
 
-    def _made_by(self, node: ast.AST) -> frozenset[str]:
+    @memoized
+    def made_by(self, node: ast.AST) -> frozenset[str]:
         """Also through the functions that it calls."""
         changed = set(map(last_name, _changed_in(node)))
-        functions = self._callees(find(ast.Call, node))
+        functions = Worklist(self._callees(find(ast.Call, node)))
         for function in functions:
             names, callees = self._of_function(function)
             changed |= names
-            functions += [callee for callee in callees if callee not in functions]
+            functions.add(callees)
         return frozenset(changed)
 
-    def _made_by_function(self, function: Scope) -> tuple[set[str], list[Scope]]:
+    @memoized
+    def _of_function(self, function: Scope) -> tuple[set[str], list[Scope]]:
         changed = (each for each in _changed_in(*function.body) if _escapes(each, function))
         return set(map(last_name, changed)), self._callees(function.calls)
 

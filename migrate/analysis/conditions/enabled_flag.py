@@ -5,12 +5,12 @@ import enum
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import permutations
 
 from ..apex.initialize import Initialize
 from ..facts import Facts
 from ..guesses import may_be_the_switch
+from ..python.memo import Worklist, memoized
 from ..python.modules import Scope, scope_of
 from ..python.syntax import branches, exclusive, last_name, same, unparse
 from .guards import asks_for_a_gpu, conjuncts, folded, negation
@@ -43,12 +43,6 @@ class Flags:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self.setup = facts.setup
-        self._terms = cache(self._find_terms)
-        self._call_towards = cache(self._find_call_towards)
-        self._choices = cache(self._find_choices)
-        self._is_either_way = cache(self._starts_either_way)
-        self.at = cache(self._find)
-        """Mixed precision is on at a node if any one of these conditions holds."""
 
     def is_ruled_out(self, node: ast.AST) -> bool:
         """Whether the way to the node contradicts each of the conditions."""
@@ -65,7 +59,9 @@ class Flags:
         found = (self._condition(i, node) for i in own if self.setup.activities[i].covers(node))
         return simplified([each.terms for each in found if each.is_whole and each.terms])
 
-    def _find(self, node: ast.AST) -> list[Terms] | NoFlag:
+    @memoized
+    def at(self, node: ast.AST) -> list[Terms] | NoFlag:
+        """Mixed precision is on at a node if any one of these conditions holds."""
         if not self.facts.activity.owns(scope_of(node)):
             return NoFlag.OUT_OF_REACH
         earlier = [i for i in self.setup.initializes if self.setup.activities[i].covers(node)]
@@ -144,18 +140,23 @@ class Flags:
         rivals += self.setup.activities[initialize].after[scope]
         return any(exclusive(rival, start) for rival in rivals)
 
-    def _find_terms(self, initialize: Initialize, node: ast.AST) -> list[ast.expr]:
+    @memoized
+    def _terms(self, initialize: Initialize, node: ast.AST) -> list[ast.expr]:
         """The conditions for `initialize` to have run, and with casts on."""
         terms: list[ast.expr] = []
         of_callers: list[ast.expr] = []  # last, so that they are only read under mixed precision
         for starts in reversed(self.setup.activities[initialize].after.values()):
             if initialize.call in starts:
                 starts = [initialize.call]
-            starts = list(filter(self.setup.activities[initialize].lasts, starts)) or starts
+            starts = self._lasting(initialize, *starts)
             sure, likely = zip(*(self._guards_of(s, initialize, node) for s in starts), strict=True)
             terms += _common(sure)
             of_callers += _common(likely)
         return terms + self.facts.guards.own_terms(initialize) + of_callers
+
+    @memoized
+    def _lasting(self, initialize: Initialize, *starts: ast.AST) -> list[ast.AST]:
+        return list(filter(self.setup.activities[initialize].lasts, starts)) or [*starts]
 
     def _guards_of(
         self, start: ast.AST, initialize: Initialize, node: ast.AST
@@ -194,11 +195,13 @@ class Flags:
             return deciding, []
         return deciding, [g for g in guards if g not in deciding and still_tells(g)]
 
-    def _find_choices(self, start: ast.AST, later: ast.AST | None) -> list[ast.expr]:
+    @memoized
+    def _choices(self, start: ast.AST, later: ast.AST | None) -> list[ast.expr]:
         around = self.facts.guards.around(start, later)
         return [g for g in around if "__name__" not in unparse(g) and not is_used_up(g, start)]
 
-    def _starts_either_way(self, guard: ast.expr, initialize: Initialize) -> bool:
+    @memoized
+    def _is_either_way(self, guard: ast.expr, initialize: Initialize) -> bool:
         """`if training: initialize(net, opt) else: initialize(net)` casts alike on both sides."""
         guards = self.facts.guards
         terms = list(map(unparse, guards.own_terms(initialize)))
@@ -225,15 +228,17 @@ class Flags:
             return False
         return not any(caller in activities[i].after for i in activities if i is not initialize)
 
-    def _find_call_towards(self, node: ast.AST, scope: Scope) -> ast.AST | None:
+    def _call_towards(self, node: ast.AST, scope: Scope) -> ast.AST | None:
         """The node if it is in the scope, or else the least guarded call there that leads to it."""
-        found = [node]
-        for current in found:
-            function = scope_of(current)
-            if function is not scope and function.outer:
-                sites = self.facts.activity.callers(function)
-                found += [site.call for site in sites if site.call not in found]
-        calls = (call for call in found if scope_of(call) is scope)
+        return node if scope_of(node) is scope else self._call_of(scope_of(node), scope)
+
+    @memoized
+    def _call_of(self, function: Scope, scope: Scope) -> ast.Call | None:
+        functions, calls = Worklist([function]), list[ast.Call]()
+        for each in functions:
+            sites = self.facts.activity.callers(each) if each is not scope and each.outer else []
+            functions.add(scope_of(site.call) for site in sites)
+            calls += [site.call for site in sites if scope_of(site.call) is scope]
         return min(calls, key=lambda call: len(self.facts.guards.around(call)), default=None)
 
 

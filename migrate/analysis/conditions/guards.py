@@ -2,7 +2,7 @@
 
 import ast
 import re
-from functools import cache, cached_property
+from functools import cached_property
 
 from ..apex.availability import Availability, does_work
 from ..apex.initialize import Initialize
@@ -10,6 +10,7 @@ from ..apex.names import SCALE_LOSS
 from ..apex.program import Program
 from ..python import values as v
 from ..python.bindings import sole_value
+from ..python.memo import memoized
 from ..python.modules import Scope, module_of, scope_of
 from ..python.syntax import (
     NOT_CONSTANT,
@@ -72,10 +73,6 @@ class Guards:
     def __init__(self, program: Program, availability: Availability) -> None:
         self.setup = setup = program.setup
         self.availability = availability
-        self._around = cache(self._find_around)
-        self.is_setting = cache(self._is_setting)
-        self.chooses_scaling = cache(self._chooses_scaling)
-        self.is_only_for_apex = cache(self._is_only_for_apex)
         training = [i for i in setup.initializes if i.optimizers]
         self._given = [
             self._lasting(i.call) + self._around_helper(i.scope, program) + self.own_terms(i)
@@ -100,7 +97,8 @@ class Guards:
         """The conditions on the way to a node, leaving out those that also lead to `outside`."""
         return list(self._around(node, outside))
 
-    def _find_around(self, node: ast.AST, outside: ast.AST | None) -> list[ast.expr]:
+    @memoized
+    def _around(self, node: ast.AST, outside: ast.AST | None) -> list[ast.expr]:
         shared = branches(outside) if outside else []
         found: list[ast.expr] = []
         for branch, truth in reversed(branches(node)):
@@ -131,14 +129,16 @@ class Guards:
         test = self.availability.simplify(exit.test)
         return isinstance(test, bool) or self.is_setting(exit.test)
 
-    def _is_setting(self, test: ast.expr) -> bool:
+    @memoized
+    def is_setting(self, test: ast.expr) -> bool:
         """Whether it gives one answer from `initialize` on, unlike `epoch == 0`."""
         simple, activity = self.availability.simplify(test), self.setup.activity
         return isinstance(simple, bool) or (
             is_steady(simple, activity) and not varies_by_call(simple, activity)
         )
 
-    def _chooses_scaling(self, test: ast.expr) -> bool:
+    @memoized
+    def chooses_scaling(self, test: ast.expr) -> bool:
         """Whether the program itself asks it again, to learn whether to call `scale_loss`."""
         return any(self._says_the_same(test, term) for term in self._scaling_terms)
 
@@ -156,7 +156,8 @@ class Guards:
                     break
         return found
 
-    def _is_only_for_apex(self, guard: ast.expr, start: ast.AST) -> bool:
+    @memoized
+    def is_only_for_apex(self, guard: ast.expr, start: ast.AST) -> bool:
         """Whether its branch does nothing but start Apex, so that the program goes on without."""
         for branch, truth in branches(start):
             test = self.availability.simplify(branch.test)
@@ -176,6 +177,7 @@ class Guards:
         """Whether it lies in a branch that is never taken while the scaler is enabled."""
         return any(self.truth_when_on(term) is False for term in self.around(node))
 
+    @memoized
     def may_lapse(self, guard: ast.expr, initialize: Initialize) -> bool:
         """Whether it may fail later, when Apex is on all the same, as `epoch == 0` does."""
         if is_used_up(guard, initialize.call):
@@ -190,6 +192,7 @@ class Guards:
         )
         return not is_new_each_time and varies_by_call(guard, self.setup.activity)
 
+    @memoized
     def own_terms(self, initialize: Initialize) -> list[ast.expr]:
         """What the arguments of `initialize` add: `enabled`, and a level that is not O0."""
         if initialize.never_casts:
@@ -216,6 +219,7 @@ class Guards:
         stores = (t for branch, _ in branches(call) for t in targets_in(branch))
         return bool(tests) and name not in map(unparse, stores)
 
+    @memoized
     def truth_when_on(self, test: ast.expr) -> bool | None:
         """What a test gives whenever the setup's scaler is enabled."""
         simple = self.availability.simplify(test)
@@ -257,20 +261,19 @@ class Guards:
         """`level != -1` follows from `level >= 0`."""
         if not (isinstance(claim, ast.Compare) and isinstance(bound, ast.Compare)):
             return False
-        unequal = re.fullmatch(r"[\w.]+ != (-?\d+)", unparse(claim))
         least = re.fullmatch(r"[\w.]+ >(=?) (-?\d+)", unparse(bound))
+        unequal = least and re.fullmatch(r"[\w.]+ != (-?\d+)", unparse(claim))
         is_below = unequal and least and int(unequal[1]) + bool(least[1]) <= int(least[2])
         return bool(is_below) and self._says_the_same(claim.left, bound.left)
 
     def _says_the_same(self, first: ast.AST, second: ast.AST) -> bool:
         if dotted(first) and dotted(second):
             return self._same_value(first, second)
+        if type(first) is not type(second):
+            return False
         ours, theirs = list(ast.iter_child_nodes(first)), list(ast.iter_child_nodes(second))
-        return (
-            type(first) is type(second)
-            and (constant(first), len(ours)) == (constant(second), len(theirs))
-            and all(map(self._says_the_same, ours, theirs))
-        )
+        is_alike = (constant(first), len(ours)) == (constant(second), len(theirs))
+        return is_alike and all(map(self._says_the_same, ours, theirs))
 
     def _same_value(self, first: ast.AST, second: ast.AST) -> bool:
         """Options travel in ways that we cannot follow, so one spelling is one option."""

@@ -1,11 +1,11 @@
 """Whether a condition keeps its value once `initialize` has run."""
 
 import ast
-import re
 from collections.abc import Iterator
 
 from ...sources.nodes import walk
 from ..apex.activity import Activity
+from ..project.plain_text import Around
 from ..python import values as v
 from ..python.bindings import reaching, sole_value
 from ..python.flow import Flow, is_self
@@ -39,8 +39,14 @@ _BUILTINS = frozenset(
     {"bool", "int", "float", "str", "lower", "upper", "startswith", "get", "getattr", "hasattr"}
     | {"is_available", "device_count"}
 )
+_AS_KEY = Around(("", r"['\"]\s*\]"))
 _SETTERS = ("setattr", "delattr", "update", "pop", "setdefault")
-_MAY_SET = r"""\.\s*{}\b(?![.(])|["']{}["']|def\s+{}\b|\b{}\s*(\[|=[^=])"""
+_MAY_SET = Around(
+    (r"(?<=\.)|(?<=\.\s)", r"\b(?![.(])"),
+    (r"(?<=['\"])", r"['\"]"),
+    (r"(?<=def\s)", r"\b"),
+    (r"(?<!\w)", r"\s(\[|=[^=])"),
+)
 
 
 def is_steady(test: ast.expr, activity: Activity, seen: frozenset[Scope] = frozenset()) -> bool:
@@ -157,14 +163,21 @@ def _is_set_later(read: ast.AST, name: str, activity: Activity) -> bool:
     )
 
 
-def _changes_in(module: Module, name: str) -> Iterator[ast.AST]:
+def _changes_in(module: Module, name: str) -> list[ast.AST]:
     """The stores and properties of a file, for one attribute or key."""
+    known: dict[str, list[ast.AST]] = vars(module).setdefault("changes", {})
+    if name not in known:
+        known[name] = list(_find_changes(module, name))
+    return known[name]
+
+
+def _find_changes(module: Module, name: str) -> Iterator[ast.AST]:
     targets: list[ast.Name | ast.Attribute | ast.Subscript]
     targets = [*module.attributes.get(name, ()), *module.mentions(name)]
     for target in targets:
         if isinstance(item := parent(target), ast.Subscript):
             targets.append(item)
-    if re.search(rf"""{re.escape(name)}["']\s*\]""", module.source.text):
+    if _AS_KEY.is_in(module.source.text, name):
         targets += (node for node in walk(module.tree) if isinstance(node, ast.Subscript))
     yield from (t for t in targets if last_name(t) == name and not isinstance(t.ctx, ast.Load))
     definitions = module.definitions.get(name, ())

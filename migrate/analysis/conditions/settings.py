@@ -7,6 +7,7 @@ from itertools import pairwise
 from ..python import values as v
 from ..python.bindings import assigned_value, reaching, sole_value
 from ..python.flow import Flow
+from ..python.memo import memoized
 from ..python.modules import module_of, scope_of
 from ..python.syntax import (
     NOT_CONSTANT,
@@ -31,6 +32,7 @@ class Settings:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
 
+    @memoized
     def declarations(self, setting: ast.expr) -> list[ast.Call]:
         """The `add_argument` calls behind `args.name`: this file's, or else the project's."""
         found = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import re
 import sys
 
@@ -12,6 +11,7 @@ from ..python import values as v
 from ..python.bindings import reaching
 from ..python.calls import CallSite
 from ..python.flow import Flow, is_self
+from ..python.memo import memoized
 from ..python.modules import Scope, scope_of
 from ..python.syntax import (
     NOT_CONSTANT,
@@ -95,11 +95,17 @@ def _is_data(member: ast.Attribute) -> bool:
     return isinstance(member.ctx, ast.Store) or isinstance(parent(member), uses)
 
 
+def callees_of(flow: Flow) -> Callees:
+    """One serves all setups."""
+    found: Callees = flow.remembered.setdefault((Callees,), Callees(flow))
+    return found
+
+
 class Callees:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
-        self._makers = functools.cache(self._find_makers)
 
+    @memoized
     def in_project(self, call: ast.Call) -> tuple[CallSite, ...]:
         """The functions that it runs, if it can run no others."""
         sites, values = self.flow.calls.resolved(call), self._of(call)
@@ -110,6 +116,7 @@ class Callees:
         is_whole = sites and self._makers(call.func) == [] and not self.flow.externals(call.func)
         return sites if is_whole and all(site.direct for site in sites) else ()
 
+    @memoized
     def makers(self, call: ast.Call) -> list[str]:
         """The outside classes of the object that is called, if it can be of no others."""
         members = (x for x in self._of(call) if isinstance(x, v.Member | v.Untraced))
@@ -117,6 +124,7 @@ class Callees:
             return []
         return self._makers(call.func) or []
 
+    @memoized
     def op_of_layer(self, call: ast.Call) -> str | None:
         """`softmax`, if an `nn.Softmax` is called."""
         ops = {OPS_OF_LAYERS.get(_LAYER_PACKAGE.sub("", maker)) for maker in self.makers(call)}
@@ -133,11 +141,13 @@ class Callees:
     def _of(self, call: ast.Call) -> tuple[v.Value, ...]:
         return self.flow.values(call.func)
 
+    @memoized
     def is_made_outside(self, value: v.Value) -> bool:
         origin = v.origin(value)
         return isinstance(origin, v.Returned) and bool(self.outside_makers(origin.call))
 
-    def _find_makers(self, callee: ast.expr) -> list[str] | None:
+    @memoized
+    def _makers(self, callee: ast.expr) -> list[str] | None:
         """None if it may come from somewhere that cannot be traced."""
         found: list[str] = []
         for value in self.flow.values(callee):
@@ -151,6 +161,7 @@ class Callees:
                 return None
         return found
 
+    @memoized
     def outside_makers(self, call: ast.Call) -> list[str] | None:
         is_class = any(isinstance(x, v.Class) for x in self._of(call))
         names = self.flow.externals(call.func)
@@ -161,6 +172,7 @@ class Callees:
     def _is_given(self, node: ast.AST) -> bool:
         return isinstance(node, ast.arg) and bool(self.flow.calls.sites(scope_of(node)))
 
+    @memoized
     def untraced_calls_of(self, method: Scope) -> list[ast.Call]:
         """Those of its name on objects that cannot be traced, if nothing else can run it."""
         owner, node, flow = method.owner_class, method.node, self.flow
@@ -174,6 +186,7 @@ class Callees:
         calls = [call_of(each) for each in members if self._makers(each.value) is None]
         return list(filter(None, calls)) if all(calls) else []
 
+    @memoized
     def is_opaque(self, call: ast.Call) -> bool:
         """Whether it may run code outside the project that computes with what it is given."""
         if self.in_project(call) or any(isinstance(x, v.Class | v.Super) for x in self._of(call)):
@@ -185,6 +198,7 @@ class Callees:
             return last_name(call.func) not in MODULE_METHODS
         return last_name(call.func) not in _KNOWN_METHODS
 
+    @memoized
     def is_without_torch(self, call: ast.Call) -> bool:
         """It reads a file or works on arrays, so it runs no network and gives no half tensor."""
         names = self.flow.externals(call.func) or self.makers(call)
@@ -196,6 +210,7 @@ class Callees:
         is_traced = self.flow.externals(call.func) or any(map(self.is_made_outside, self._of(call)))
         return bool(is_traced) and self.is_opaque(call)
 
+    @memoized
     def is_torch_op(self, call: ast.Call) -> bool:
         """A function of torch, or a method of something that is not the project's."""
         if names := self.flow.externals(call.func):
@@ -209,6 +224,7 @@ class Callees:
             return next(iter(arguments(call)), None)
         return receiver(call)
 
+    @memoized
     def is_torch_loss(self, call: ast.Call) -> bool:
         """One of torch's own losses, which autocast computes in fp32."""
         if makers := self.makers(call):
@@ -218,6 +234,7 @@ class Callees:
             name.startswith("torch.") and name.rpartition(".")[2] in LOSSES for name in names
         )
 
+    @memoized
     def is_own_or_a_loss(self, call: ast.Call) -> bool:
         """It runs the project's code, or on other paths one of torch's losses."""
         sites, classes = self.flow.calls.resolved(call), self.outside_classes(call)

@@ -12,13 +12,14 @@ from typing import Protocol
 
 from ..apex.program import Program
 from ..forward.passes import Kind
+from ..project.plain_text import Around
 from ..python import values as v
 from ..python.bindings import as_read, assigned_value, fillings, reaching, sole_value, source_of
 from ..python.calls import CallSite
 from ..python.classes import self_stores
 from ..python.flow import is_self
 from ..python.modules import Scope, scope_of
-from ..python.solver import Solver
+from ..python.solver import Answers, Solver
 from ..python.syntax import (
     Comprehension,
     argument,
@@ -45,7 +46,7 @@ from .torch_ops import (
     SHAPING,
     WIDENED_ON_CUDA,
 )
-from .verdicts import TENSORS, Given, Half, Verdict, narrowed
+from .verdicts import ANY_HALF, TENSORS, Given, Half, Verdict, narrowed
 
 _COLLECTING = frozenset(
     {"list", "tuple", "zip", "enumerate", "dict", "reversed", "sorted", "map", "filter", "iter"}
@@ -54,13 +55,15 @@ _COLLECTING = frozenset(
 )
 _OBJECTS = ("types.SimpleNamespace", "argparse.Namespace", "torch.distributions.")
 _NAMES_A_DTYPE = re.compile(r"[Hh]alf|float16|dtype(?!=torch\.float(32)?\b)")
+_STORED = Around((r"(?<=\.)", r"\b[\w \t.,]*=[^=]"))
+_OF_ONE_OPERAND = (SHAPING | RANKING) - {"where", "max", "min"}
 _SAME_TENSOR = ("data", "T")
 _NEW_VALUES = frozenset(
     {"parameters", "named_parameters", "Parameter", "FloatTensor"}
     | {"replace", "strip", "lower", "join"}
 )
 """Weights and text, which owe their type to no argument that autocast made."""
-
+_NEVER_HALF = NOT_HALF | LOSSES | _NEW_VALUES | {"cpu"}
 
 Source = Verdict | tuple[ast.AST, int | None]
 """A verdict, or an expression to ask and the place in its tuple."""
@@ -90,18 +93,21 @@ class Precision:
         self.casts = casts
         self.cuda_rules = cuda_rules
         self.widened = widened
-        self._left_alone = program.products_left_alone
+        self._lowering = LOWERED - program.products_left_alone
         self._lowered: set[ast.AST] = set()
         """Products that Apex left alone, and that now run under autocast."""
         self._solver = Solver(may_forget=True)
         self._indexes: dict[ast.AST, set[int | None]] = defaultdict(set)
         self._is_cast = casts.may_be_cast
+        self._of_node: Answers[Verdict]
         self.own_stores = functools.cache(self._find_own_stores)
         self._stores_named = functools.cache(self._find_stores_named)
         # A function that runs under autocast for one caller makes no half value for another.
         self._cast, self._uncast = self, copy.copy(self)
         self._uncast._cast, self._uncast._uncast = self, self._uncast
         self._uncast._is_cast = casts.in_region
+        for each in (self, self._uncast):
+            each._of_node = self._solver.answers(each._verdicts)
 
     def under(self, casts: Casts, lowered: Iterable[ast.AST] = ()) -> Precision:
         """With the values widened so far, where other code runs under autocast."""
@@ -133,7 +139,7 @@ class Precision:
             return owner is not None and self._is_tensor_inside(node, owner)
         if not isinstance(node, ast.Attribute) or not isinstance(node.ctx, ast.Load):
             return False
-        if call_of(node) or node.attr in (*NOT_HALF, *_SAME_TENSOR):
+        if call_of(node) or node.attr in NOT_HALF or node.attr in _SAME_TENSOR:
             return False
         if not (self.passes.is_part_of_model(node.value) or self.passes.is_module(node.value)):
             return self._is_tensor_inside(node, node.value)
@@ -151,7 +157,8 @@ class Precision:
         return self._solver.ask(self._cast._for_all_callers, node, index)
 
     def _for_all_callers(self, node: ast.AST, index: int | None) -> Iterator[Half]:
-        for verdict in sorted(self._of(node, index), key=lambda each: each is not Half.MADE):
+        found = self._of(node, index)
+        for verdict in [Half.MADE] if Half.MADE in found else found:
             for each in self._settled(verdict):
                 yield each
                 if each is Half.MADE:  # nothing could add to that
@@ -215,14 +222,14 @@ class Precision:
 
     def _of(self, node: ast.AST, index: int | None = None) -> tuple[Verdict, ...]:
         """In terms of its function's parameters."""
-        return self._solver.ask(self._verdicts, node, index)
+        return self._of_node[node, index]
 
     def _verdicts(self, node: ast.AST, index: int | None) -> Iterator[Verdict]:
         self._indexes[node].add(index)
-        keeps = frozenset({Half.INSIDE} if node in self.widened else Half)
+        is_widened = node in self.widened
         for source in self._sources(node, index):
             found = self._of(*source) if isinstance(source, tuple) else (source,)
-            yield from narrowed(found, keeps)
+            yield from narrowed(found, frozenset({Half.INSIDE})) if is_widened else found
             if Half.MADE in found:  # nothing could add to that
                 return
 
@@ -316,7 +323,7 @@ class Precision:
         return [] if self.flow.externals(read.value) else self._stores_named(read.attr)
 
     def _find_stores_named(self, name: str) -> list[ast.expr]:
-        modules = self.program.modules_with(name, pattern=r"\.{}\b[\w \t.,]*=[^=]")
+        modules = self.program.modules_with(name, pattern=_STORED)
         found = (each for module in modules for each in module.attributes.get(name, ()))
         return _with_fillings([each for each in found if isinstance(each.ctx, ast.Store)])
 
@@ -372,7 +379,7 @@ class Precision:
         ):
             found = (verdict for given in arguments(call) for verdict in self._of(given))
             runs_code = last_name(call.func) in ("map", "reduce", "einsum")
-            yield from narrowed(found, frozenset(Half), may_be_lowered=runs_code)
+            yield from narrowed(found, ANY_HALF, may_be_lowered=runs_code)
 
     def _returned(self, site: CallSite, index: int | None) -> Iterator[Verdict]:
         function = site.callee
@@ -423,18 +430,18 @@ class Precision:
         dtype = argument(call, None, "dtype")
         if dtype and last_name(dtype) in ("half", "float16"):  # O1's `.cpu()` widened these too
             yield Half.POSSIBLE
-        if name in NOT_HALF | LOSSES | _NEW_VALUES | {"cpu"} or (name in RANKING and index == 1):
+        if name in _NEVER_HALF or (name in RANKING and index == 1):
             return
         if any(self._is_dtype(given) for given in arguments(call)):
             return
         if name == "grad":  # a gradient has the dtype of its input
             yield from self._computed_from([argument(call, 1, "inputs")])
-        elif (call in self._lowered or name in LOWERED - self._left_alone) and self._is_cast(call):
+        elif (call in self._lowered or name in self._lowering) and self._is_cast(call):
             yield Half.MADE
         elif name in ("values", "items", "get", "pop", "copy") and operand is not None:
             yield operand, None
         elif not (name in WIDENED_ON_CUDA and self._is_widened_by_autocast(call)):
-            is_shaped = name in (SHAPING | RANKING) - {"where", "max", "min"}
+            is_shaped = name in _OF_ONE_OPERAND
             others = [] if is_shaped else arguments(call)
             if name.startswith("clamp") and operand and self.tensors.is_floating(operand):
                 others = list(filter(self.may_be_half, others))  # a mere setting changes no dtype

@@ -12,8 +12,7 @@ class AfterReplacing:
     def __init__(self, project: Project, texts: dict[Path, str]) -> None:
         self.before = CompiledImports(project)
         found = {path: self.before.in_file(path) for path in project.tree.files}
-        kept = {path: module for path, module in project.parsed.items() if path not in texts}
-        self.after = CompiledImports(Project(project.tree.with_texts(texts), kept))
+        self.after = CompiledImports(project.after(texts))
         # Both are in the files as they were, which is where findings point.
         self.remaining: list[CompiledImport] = []
         self.replaced: list[CompiledImport] = []

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..project.index import Project, imported_names
+from ..python.memo import memoized
 from ..python.modules import Module, module_of
 from ..python.syntax import ancestors, argument, constant, find, statement_of
 from .builds import LOADERS, Builds, bound_functions, library_names
@@ -132,6 +133,7 @@ class CompiledImports:
         built = (build.name.rpartition(".")[2] for build in self.builds.all)
         return {*(name.partition(".")[0] for name in files), *built}
 
+    @memoized
     def _is_telling(self, word: str) -> bool:
         is_likely = bool(COMPILED_NAME.search(word)) and not _MOVES_TENSORS.search(word)
         return is_likely or word in self._stems or word == _CFFI or _is_known(word)

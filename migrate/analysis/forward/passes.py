@@ -4,17 +4,18 @@ import ast
 import enum
 import re
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cached_property
 
 from .. import guesses
 from ..apex.names import SCALE_LOSS
 from ..apex.setups import Setup
-from ..dtypes.callees import Callees
+from ..dtypes.callees import callees_of
 from ..dtypes.torch_ops import LOWERED, MODULE_METHODS, NO_WEIGHTS
 from ..gradients.indirect import wrappers_of
 from ..python import values as v
 from ..python.bindings import reaching, source_of, uses_of
 from ..python.flow import Values, is_self
+from ..python.memo import Tag, Worklist, memoized
 from ..python.modules import Scope, scope_of
 from ..python.solver import Solver
 from ..python.syntax import (
@@ -41,16 +42,17 @@ _RUNNERS = frozenset(
     {"map", "checkpoint", "checkpoint_sequential", "data_parallel", "functional_call"}
 )
 _ONLY_OF_MODULES = frozenset({"eval", "train", "parameters", "state_dict", "load_state_dict"})
+_WITH_EFFECTS = frozenset({ast.Call, ast.MatMult, ast.For, ast.AsyncFor, ast.Attribute})
 _WRITES = frozenset({"copy_", "add_", "mul_", "lerp_", "clamp_", "sub_", "div_", "addcdiv_"})
 
 
-class Kind(enum.Enum):
+class Kind(Tag):
     MODEL = "an initialized model, or a part of it"
     NETWORK = "some other network"
     CRITERION = "a loss module, or a layer without weights"
 
 
-class Effect(enum.Enum):
+class Effect(Tag):
     MODEL = enum.auto()
     NETWORK = enum.auto()
     EITHER = enum.auto()
@@ -76,17 +78,18 @@ class Passes:
         given += flow.items(x for x in given if isinstance(x, v.Container))
         self.models = dict.fromkeys(filter(v.has_identity, given))
         self._calls = {i.call for i in setup.initializes}
-        self.callees = Callees(flow)
+        self.callees = callees_of(flow)
         self.scale_losses = setup.calls(SCALE_LOSS)
         self.casts_only_models = all(i.halves_weights for i in setup.initializes)
         self._solver = Solver()
-        self._kinds: dict[ast.Call, Kind | None] = {}
-        self._include_model = cache(self._find_model)
+        self._by_call: dict[ast.Call, tuple[Effect, ...]] = {}
 
+    @memoized
     def is_model(self, expression: ast.expr) -> bool:
         return self._include_model(self.flow.values(expression))
 
-    def _find_model(self, values: Values) -> bool:
+    @memoized
+    def _include_model(self, values: Values) -> bool:
         modules = (x for x in values if not self._is_plain_object(x))
         return self._may_be_model(values) and self._may_be_model(tuple(modules))
 
@@ -113,6 +116,7 @@ class Passes:
             for x in self.flow.values(base) or [v.Unknown(base)]
         )
 
+    @memoized
     def is_part_of_model(self, expression: ast.expr) -> bool:
         """Also a layer under another name, or a network that the model was built from."""
         pending = [expression]
@@ -140,13 +144,12 @@ class Passes:
         networks = filter(self.is_module, filter(None, kept))
         return {x for each in networks for x in self.flow.values(each) if v.has_identity(x)}
 
+    @memoized
     def kind(self, call: ast.Call) -> Kind | None:
         """What is called, if it is a module. Functions and methods of the project give None."""
-        if call not in self._kinds:
-            kind = self._classify(call)
-            is_copy = kind is Kind.MODEL and self.weights(call) == {Weights.FP32}
-            self._kinds[call] = Kind.NETWORK if is_copy else kind
-        return self._kinds[call]
+        kind = self._classify(call)
+        is_copy = kind is Kind.MODEL and self.weights(call) == {Weights.FP32}
+        return Kind.NETWORK if is_copy else kind
 
     def weights(self, call: ast.Call) -> set[Weights]:
         """Of the networks that it may run. At O1 that makes no difference."""
@@ -230,6 +233,7 @@ class Passes:
                     return True
         return False
 
+    @memoized
     def is_module(self, expression: ast.expr) -> bool:
         return self.built_as(self.flow.values(expression)) is not None
 
@@ -237,6 +241,7 @@ class Passes:
         """An initialized model, or a module that was built around one."""
         return self.is_model(expression) or self._wraps_model(self.flow.values(expression))
 
+    @memoized
     def built_as(self, values: Values) -> Kind | None:
         names = [
             value.node.name
@@ -253,6 +258,7 @@ class Passes:
         networks = [n for n in names if not (guesses.sounds_like_a_loss(n) or n in NO_WEIGHTS)]
         return Kind.NETWORK if networks else Kind.CRITERION
 
+    @memoized
     def is_module_class(self, node: ast.ClassDef) -> bool:
         bases = [b for b in self.flow.classes.outside_bases(node) if not b.startswith(_PLAIN_BASES)]
         return any(base.endswith(_MODULE_BASES) for base in bases) or bool(
@@ -286,7 +292,11 @@ class Passes:
 
     def effects(self, node: ast.AST) -> set[Effect]:
         """All that evaluating a statement or an expression does, its callees included."""
-        return set(self._effects(node))
+        return set(self._settled_effects(node))
+
+    @memoized
+    def _settled_effects(self, node: ast.AST) -> frozenset[Effect]:
+        return frozenset(self._effects(node))
 
     def effects_of(self, function: Scope) -> tuple[Effect, ...]:
         return self._solver.ask(self._function_effects, function)
@@ -301,7 +311,9 @@ class Passes:
 
     def _effects(self, root: ast.AST) -> Iterator[Effect]:
         for node in walk_local(root):
-            if isinstance(node, ast.Call):
+            if type(node) not in _WITH_EFFECTS:
+                pass
+            elif isinstance(node, ast.Call):
                 yield from self.call_effects(node)
                 if self.casts_only_models and self._is_unknown_work(node):
                     yield Effect.UNKNOWN
@@ -320,7 +332,13 @@ class Passes:
         calls_around = (above for above in local_ancestors(call) if isinstance(above, ast.Call))
         return self.callees.is_opaque(call) and not any(map(self.is_model_call, calls_around))
 
-    def call_effects(self, call: ast.Call) -> Iterator[Effect]:
+    def call_effects(self, call: ast.Call) -> tuple[Effect, ...]:
+        if (found := self._by_call.get(call)) is None:
+            found = tuple(self._call_effects(call))
+            self._by_call |= {call: found} if self._solver.is_settled else {}
+        return found
+
+    def _call_effects(self, call: ast.Call) -> Iterator[Effect]:
         name, owner = last_name(call.func), receiver(call)
         kind = self.kind(call)
         if kind in (Kind.MODEL, Kind.NETWORK):
@@ -376,16 +394,18 @@ class Passes:
         is_plain = not inner and last_name(call.func) not in MODULE_METHODS
         return is_plain and is_used and takes_data and self.is_model(network)
 
+    @memoized
     def may_run_layers(self, method: Scope) -> bool:
         """Unlike a metric that happens to be a method of the model."""
-        calls = list(method.calls)
+        calls = Worklist(method.calls)
         for call in calls:
             if self.callees.is_opaque(call) or self.is_module(call.func) or self.kind(call):
                 return True
             inner = (each for site in self.flow.calls.callees(call) for each in site.callee.calls)
-            calls += [each for each in inner if each not in calls]
-        return any(last_name(call.func) in LOWERED | {"embedding"} for call in calls)
+            calls.add(inner)
+        return not (LOWERED | {"embedding"}).isdisjoint(last_name(call.func) for call in calls)
 
+    @memoized
     def is_backward(self, call: ast.Call) -> bool:
         name = last_name(call.func)
         if name.endswith("grad"):
@@ -399,7 +419,7 @@ class Passes:
 
     def is_pass(self, call: ast.Call) -> bool:
         """Whether the call is a forward pass or leads to one."""
-        return bool({Effect.MODEL, Effect.NETWORK} & set(self.call_effects(call)))
+        return not {Effect.MODEL, Effect.NETWORK}.isdisjoint(self.call_effects(call))
 
     def surely_runs_network(self, node: ast.AST) -> bool:
         """Whether some network on the way was seen to be built as one, or is called `model`."""
@@ -415,6 +435,7 @@ class Passes:
                 calls += [c for c in site.callee.calls if c not in calls and self.is_pass(c)]
         return False
 
+    @memoized
     def is_model_call(self, call: ast.Call) -> bool:
         """`model(x)` itself, whose outputs Apex cast back to fp32 at O2 and O3."""
         callee = receiver(call, "forward") or call.func

@@ -9,6 +9,8 @@ from .. import guesses
 from ..apex.setups import scaled_uses
 from ..python import values as v
 from ..python.bindings import sole_value
+from ..python.flow import Flow, Values, remembered
+from ..python.memo import memoized
 from ..python.modules import Scope, body_scope, scope_of, text_of
 from ..python.solver import MAX_ITEMS
 from ..python.syntax import (
@@ -32,21 +34,20 @@ from ..python.syntax import (
 from . import libraries
 from .events import Act, Events
 from .indirect import managers_of, methods_of, reading_namesakes, wrappers_of
-from .origins import UNSEEN, built_by, is_defined, makers_of, open_values, outside_names
+from .origins import (
+    UNSEEN,
+    built_by,
+    is_defined,
+    makers_of,
+    open_values,
+    outside_names,
+    without_markers,
+)
 from .reach import Held
 
-_OPERATORS = (
-    ast.Subscript
-    | ast.For
-    | ast.comprehension
-    | ast.BinOp
-    | ast.AugAssign
-    | ast.UnaryOp
-    | ast.BoolOp
-    | ast.Compare
-    | ast.If
-    | ast.FormattedValue
-    | ast.Starred
+_OPERATORS = frozenset(
+    {ast.Subscript, ast.For, ast.comprehension, ast.BinOp, ast.AugAssign, ast.UnaryOp, ast.BoolOp}
+    | {ast.Compare, ast.If, ast.FormattedValue, ast.Starred}
 )
 _NAMED_METHODS = ("__init__", "__call__", "__enter__", "__exit__")
 _LONGEST_QUOTE = 40
@@ -82,7 +83,6 @@ class Escapes:
         self.passes = events.passes
         self.flow = events.flow
         self.reach = events.reach
-        self._direct: dict[ast.AST | Scope, list[Escape | Scope]] = {}
 
     def at(self, node: ast.AST) -> list[Escape]:
         """Those of one node, and of the functions that it runs and the trace does not enter."""
@@ -135,18 +135,14 @@ class Escapes:
                     pending += [each] if isinstance(each, Scope) else []
         return [each for each in found if isinstance(each, Escape)]
 
+    @memoized
     def _in_function(self, function: Scope) -> list[Escape | Scope]:
-        if function not in self._direct:
-            nodes = (n for root in function.body or function.results for n in walk_local(root))
-            self._direct[function] = unique(
-                each for n in nodes if not isinstance(n, ast.Yield) for each in self._own(n)
-            )
-        return self._direct[function]
+        nodes = (n for root in function.body or function.results for n in walk_local(root))
+        return unique(each for n in nodes if _may_run_code(n) for each in self._own(n))
 
+    @memoized
     def _own(self, node: ast.AST) -> list[Escape | Scope]:
-        if node not in self._direct:
-            self._direct[node] = unique(self._of_node(node))
-        return self._direct[node]
+        return unique(self._of_node(node))
 
     def _of_node(self, node: ast.AST) -> _Found:
         if isinstance(node, ast.Call):
@@ -157,7 +153,7 @@ class Escapes:
             yield from self._of_pause(node)
         elif isinstance(node, ast.Attribute) and not call_of(node):
             yield from self._of_attribute(node)
-        if isinstance(node, ast.Name | ast.Attribute) and isinstance(parent(node), _OPERATORS):
+        if type(parent(node)) in _OPERATORS and isinstance(node, ast.Name | ast.Attribute):
             yield from self._of_operand(node)
 
     def _unannounced(self, functions: Iterable[Scope]) -> _Found:
@@ -420,9 +416,9 @@ class Escapes:
 
     def _strangers(self, expression: ast.expr) -> list[str]:
         """The makers from libraries that we know nothing of."""
-        makers = (m for x in open_values(self.flow, expression) for m in makers_of(self.flow, x))
-        return unique(m for m in makers if m != UNSEEN and not libraries.never_reads(m))
+        return _strangers_among(self.flow, self.flow.values(expression))
 
+    @memoized
     def _is_outside_holder(self, owner: ast.expr | None) -> bool:
         """An object of an unknown library that has something trained. It may do anything."""
         if owner is None or not self._strangers(owner) or self._is_ours(owner):
@@ -436,6 +432,7 @@ class Escapes:
             is_far = not self.reach.held_by(*keepers, plainly=True)
             yield Escape(use, self.reach.held_by(*keepers), is_far)
 
+    @memoized
     def _keepers(self, owner: ast.expr) -> list[v.Value | str]:
         """The outside objects and packages that it may be, or be a part of."""
         places: list[v.Value | str] = []
@@ -530,6 +527,18 @@ class Escapes:
             methods = (m for k in self.flow.classes.lineage(kind) for m in body_scope(k).inner)
             found += [m for m in methods if m.name != "step" and not self.flow.calls.callers(m)]
         return [function for function in unique(found) if not self.events.trains(function)]
+
+
+@remembered
+def _strangers_among(flow: Flow, values: Values) -> list[str]:
+    makers = (maker for x in without_markers(flow, values) for maker in makers_of(flow, x))
+    return [m for m in unique(makers) if m != UNSEEN and not libraries.never_reads(m)]
+
+
+def _may_run_code(node: ast.AST) -> bool:
+    if type(node) is ast.Name:
+        return type(parent(node)) in _OPERATORS
+    return type(node) in (ast.Call, ast.Attribute, ast.withitem)
 
 
 def _is_in_sight(callee: v.Value, has_sites: bool) -> bool:

@@ -13,6 +13,7 @@ from ..conditions.guards import scales_by_itself
 from ..forward.passes import Passes
 from ..python import values as v
 from ..python.bindings import assigned_value, sole_value
+from ..python.memo import Tag, Worklist, memoized
 from ..python.modules import Scope, scope_of
 from ..python.syntax import (
     ancestors,
@@ -50,7 +51,7 @@ from .reach import Held, Reach
 from .syncing import is_only_synced, is_sync
 
 
-class Act(enum.Enum):
+class Act(Tag):
     INITIALIZE = enum.auto()
     BACKWARD = enum.auto()
     BARE_BACKWARD = enum.auto()
@@ -67,7 +68,7 @@ class Act(enum.Enum):
     CALL = enum.auto()
 
 
-_ABOUT_GRADIENTS = ("grad", "_grad", "clip_grad_norm", "clip_grad_norm_", "clip_grad_value_")
+_ABOUT_GRADIENTS = {"grad", "_grad", "clip_grad_norm", "clip_grad_norm_", "clip_grad_value_"}
 _CORE = frozenset({Act.INITIALIZE, Act.BACKWARD, Act.BARE_BACKWARD, Act.STEP, Act.FOREIGN_STEP})
 
 
@@ -85,9 +86,6 @@ class Events:
         self.flow = setup.flow
         self.reach = Reach(passes)
         self.scale_losses = setup.calls(SCALE_LOSS)
-        self._events: dict[ast.AST, list[Event]] = {}
-        self._own: dict[Scope, list[Event]] = {}
-        self._acts: dict[Scope, set[Act]] = {}
         self._asking: set[Scope] = set()
         self._initializes = {i.call: i for i in setup.initializes}
         self.owners = Owners(passes)
@@ -121,14 +119,16 @@ class Events:
     def _candidates(self, root: ast.AST) -> list[Event]:
         found: list[Event] = []
         for node in walk_local(root):
-            if isinstance(node, ast.Call):
+            if type(node) is ast.Call:
                 found += self.of_call(node)
-            elif isinstance(node, ast.Attribute) and is_gradient(node):
-                found += self._of_gradient(node)
-            elif isinstance(node, ast.Attribute):
-                if self._read_gradients(properties_behind(self.flow, node)):
+            elif type(node) is ast.Attribute:
+                if is_gradient(node):
+                    found += self._of_gradient(node)
+                elif (behind := properties_behind(self.flow, node)) and self._read_gradients(
+                    behind
+                ):
                     found.append(Event(Act.READ, node, self.everything))
-            elif isinstance(node, ast.Name) and _yields_gradients(node):
+            elif type(node) is ast.Name and _yields_gradients(node):
                 found.append(Event(Act.READ, node, self.everything))
         return found
 
@@ -139,23 +139,24 @@ class Events:
         self._asking.difference_update(fresh)
         return reads
 
+    @memoized
     def acts_of(self, function: Scope) -> set[Act]:
         """Everything that a function and its callees may do."""
-        if function not in self._acts:
-            self._acts[function] = {event.act for event in self.all_of(function)} - {Act.CALL}
-        return self._acts[function]
+        return {event.act for event in self.all_of(function)} - {Act.CALL}
 
     def all_of(self, function: Scope) -> Iterator[Event]:
-        functions = [function]
+        functions = Worklist([function])
         for current in functions:
-            if current not in self._own:
-                nodes = current.body or current.results
-                self._own[current] = [e for node in nodes for e in self._candidates(node)]
-            for event in self._own[current]:
-                yield event
-                if event.act is Act.CALL and isinstance(event.node, ast.Call):
-                    callees = (site.callee for site in self.flow.calls.callees(event.node))
-                    functions += [callee for callee in callees if callee not in functions]
+            events, callees = self._own(current)
+            yield from events
+            functions.add(callees)
+
+    @memoized
+    def _own(self, function: Scope) -> tuple[list[Event], list[Scope]]:
+        """With the functions that its calls enter."""
+        events = [e for node in function.body or function.results for e in self._candidates(node)]
+        calls = (e.node for e in events if e.act is Act.CALL and isinstance(e.node, ast.Call))
+        return events, unique(s.callee for call in calls for s in self.flow.calls.callees(call))
 
     def clips(self, function: Scope) -> bool:
         """Whether it needs true gradients, unlike a helper that only gathers them to all-reduce."""
@@ -173,25 +174,25 @@ class Events:
             Act.SYNC in self.acts_of(function) and self.clips(function)
         )
 
+    @memoized
     def touches_gradients(self, function: Scope) -> bool:
         """Whether it or a function that it calls is seen to, inside networks too."""
-        functions = [function]
+        functions = Worklist([function])
         for current in functions:
-            words = current.module.attributes.keys() | current.module.names.keys()
-            if not words.isdisjoint(_ABOUT_GRADIENTS) and Act.READ in self.acts_of(current):
+            words = (current.module.attributes.keys(), current.module.names.keys())
+            if any(each & _ABOUT_GRADIENTS for each in words) and Act.READ in self.acts_of(current):
                 return True
-            callees = (s.callee for call in current.calls for s in self.flow.calls.resolved(call))
-            functions += [callee for callee in unique(callees) if callee not in functions]
+            functions.add(s.callee for c in current.calls for s in self.flow.calls.resolved(c))
         return False
 
+    @memoized
     def trains(self, function: Scope) -> bool:
         return bool(_CORE.intersection(self.acts_of(function)))
 
+    @memoized
     def of_call(self, call: ast.Call) -> list[Event]:
         """What it is seen to do. No event does not mean safe: `Escapes` decides that."""
-        if call not in self._events:
-            self._events[call] = list(self._of_call(call))
-        return self._events[call]
+        return list(self._of_call(call))
 
     def _of_call(self, call: ast.Call) -> Iterator[Event]:
         name, owner = last_name(call.func), receiver(call)

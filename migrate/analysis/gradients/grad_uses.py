@@ -4,7 +4,7 @@ import ast
 import re
 
 from ..python.bindings import source_of
-from ..python.flow import Flow, is_self
+from ..python.flow import Flow, is_self, remembered
 from ..python.modules import Scope, scope_of
 from ..python.syntax import (
     arguments,
@@ -107,10 +107,12 @@ def reduces_gradients(flow: Flow, call: ast.Call) -> bool:
     function = scope_of(call)
     if "grad" not in function.module.attributes:
         return False
-    if "holders" not in function.node.__dict__:
-        function.node.__dict__["holders"] = _Holders(flow, function, frozenset())
-    holders: _Holders = function.node.__dict__["holders"]
-    return holders.reduces(call)
+    return _holders_in(flow, function).reduces(call)
+
+
+@remembered
+def _holders_in(flow: Flow, function: Scope) -> "_Holders":
+    return _Holders(flow, function, frozenset())
 
 
 def _is_into_gradient(target: ast.AST) -> bool:

@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
+from ..project.plain_text import Around
 from ..python import values as v
 from ..python.flow import Flow
 from ..python.modules import Scope, body_scope, module_of
@@ -20,6 +21,7 @@ from ..python.syntax import (
 _ONLY_KEEPS = re.compile(r"register_\w*hook|partial|isinstance|callable|append|setattr")
 _NOT_IMPLICIT = ("__init__", "__call__", "__enter__", "__exit__")
 _LOOKUPS = ("builtins.", "importlib.")
+_ABOVE_A_READ = Around((r"(?<=def )", r"(?s)\(.*?(\.grad\b|clip_grad)"))
 _PROPERTY = re.compile(r"@property\s+(?:@.*\s+)*def\s+(\w+)")
 
 
@@ -54,9 +56,7 @@ def reading_namesakes(flow: Flow, call: ast.Call) -> list[Scope]:
     is_known = any(isinstance(x, v.External | v.Instance | v.Super | v.Container) for x in values)
     if is_known or any(not maker.startswith(_LOOKUPS) for maker in flow.makers(values)):
         return []
-    modules = flow.project.search(
-        name, r"(?s)def {}\(.*?(\.grad\b|clip_grad)", near=[module_of(call)]
-    )
+    modules = flow.project.search(name, _ABOVE_A_READ, near=[module_of(call)])
     functions = (body_scope(each) for module in modules for each in module.definitions[name])
     return [f for f in functions if "param_groups" not in unparse(f.node)]  # no optimizers
 

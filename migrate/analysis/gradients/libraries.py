@@ -3,6 +3,7 @@
 import re
 import sys
 from collections import deque
+from functools import cache
 
 from ..dtypes.torch_ops import FLOATING, MODULE_METHODS, NEED_FP32, NOT_HALF, RANKING, SHAPING
 
@@ -132,6 +133,7 @@ def package_of(name: str) -> str:
     return name.partition(".")[0]
 
 
+@cache
 def never_reads(name: str) -> bool:
     """It leaves gradients alone, whatever it is given. torch's clipping is told apart earlier."""
     if name.endswith(".step"):
@@ -142,12 +144,14 @@ def never_reads(name: str) -> bool:
     return (package_of(name) in _NEVER_READ and name not in _RUN_TEXT) or makes_bystander(name)
 
 
+@cache
 def keeps_nothing(name: str) -> bool:
     """It only works on what this very call gives it."""
     package = package_of(name)
     return (package in _TOOLBOXES or package in _NEVER_READ) and not runs_text(name)
 
 
+@cache
 def only_handles_data(name: str) -> bool:
     """Neither it nor its result runs an optimizer or a parameter that it is given."""
     is_general = package_of(name) in sys.stdlib_module_names or package_of(name) in _TRAINERS
@@ -182,6 +186,7 @@ def runs_text(name: str) -> bool:
     return name in _RUN_TEXT
 
 
+@cache
 def makes_bystander(name: str) -> bool:
     """No method of the result uses gradients, though it may hold the optimizer or the model."""
     return (

@@ -15,11 +15,11 @@ UNSEEN = "?"
 
 def open_values(flow: Flow, expression: ast.AST) -> list[v.Value]:
     """The values, less the markers that only stand beside better ones."""
-    return _without_markers(flow, flow.values(expression)) or [v.Unknown(expression)]
+    return without_markers(flow, flow.values(expression)) or [v.Unknown(expression)]
 
 
 @remembered
-def _without_markers(flow: Flow, values: Values) -> list[v.Value]:
+def without_markers(flow: Flow, values: Values) -> list[v.Value]:
     return [x for x in values if not _is_marker(flow, x)]
 
 

@@ -5,7 +5,7 @@ import codecs
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from itertools import takewhile
@@ -14,6 +14,7 @@ from pathlib import Path
 from ...sources import Tree, UnreadableSource, is_notebook
 from ...sources.notebooks.magics import module_name
 from ...sources.tree import holds
+from ..python.memo import memoized
 from ..python.modules import Module, Scope, module_of, scope_of
 from ..python.syntax import ancestors, constant, dotted, parent, unique
 from .plain_text import Around, plain_text
@@ -21,7 +22,7 @@ from .programs import Programs
 from .unparsed import Unparsed, hidden_part
 
 _IMPORT = re.compile(r"from ?(\.*)([\w.]*) import ?(\([^)]*\)|[^\n;]*)|import ([\w., ]+)")
-_imports_in = lru_cache(maxsize=2048)(_IMPORT.findall)
+_imports_in = lru_cache(maxsize=8192)(_IMPORT.findall)
 _APEX = re.compile(rb"apex|amp\.(scale_loss|master_params)")
 _BUILD_FILES = ("setup.py", "setup.cfg", "pyproject.toml")
 _SIGN_OF_A_SCRIPT = re.compile(r"(?m)^(if __name__\s*==|\w+ *= *\w+\.parse_args\()")
@@ -38,13 +39,14 @@ class Project:
         self.parsed: dict[Path, Module] = dict(parsed or {})
         self.unparsed: dict[Path, Unparsed] = {}
         self._files = {path: place for place, path in enumerate(tree.files)}
-        self._located: dict[tuple[Path, str], Path | None] = {}
-        self._imported: dict[Path, list[Path]] = {}
-        self._scripts: dict[Module, bool] = {}
         self._searches: dict[tuple[object, ...], list[Module]] = {}
         self._having = cache(lambda word: frozenset(self.files_with(word)))
-        self.matches = cache(self._matches)
         self.programs = Programs(self)
+
+    def after(self, texts: Mapping[Path, str]) -> "Project":
+        """As it would be with these texts. The other files are not parsed again."""
+        kept = {path: module for path, module in self.parsed.items() if path not in texts}
+        return Project(self.tree.with_texts(texts), kept)
 
     def module(self, path: Path) -> Module | None:
         if path not in self.parsed and path not in self.unparsed and path in self._files:
@@ -125,7 +127,8 @@ class Project:
             self._searches[word, pattern, programs] = list(filter(None, map(self.module, paths)))
         return self._searches[word, pattern, programs]
 
-    def _matches(self, path: Path, word: str, pattern: str | Around) -> bool:
+    @memoized
+    def matches(self, path: Path, word: str, pattern: str | Around) -> bool:
         if isinstance(pattern, Around):
             return pattern.is_in(self.text(path), word)
         return bool(re.search(pattern.replace("{}", word), self.text(path)))
@@ -184,14 +187,13 @@ class Project:
         path = self.file_at(location)
         return self.module(path) if path else None
 
+    @memoized
     def locate(self, importer: Path, name: str, level: int = 0) -> Path | None:
         """Where an import leads inside the project, as a path without `.py`."""
         if level:
             base = importer.parents[min(level, len(importer.parents)) - 1]
             return self._descend(base, name.split(".") if name else [])
-        if (importer, name) not in self._located:
-            self._located[importer, name] = self._absolute(importer, name.split("."))
-        return self._located[importer, name]
+        return self._absolute(importer, name.split("."))
 
     def _descend(self, base: Path | None, parts: list[str]) -> Path | None:
         for part in parts:
@@ -223,25 +225,22 @@ class Project:
         )
         return self._descend(nearest, parts[1:])
 
+    @memoized
     def imported_by(self, path: Path) -> list[Path]:
         """The project's files that this one imports. Read from the text, which spares parsing."""
-        if path not in self._imported:
-            locations = []
-            for dots, source, names, plain in _imports_in(self.text(path)):
-                if plain:
-                    locations += [
-                        self.locate(path, name.split()[0])
-                        for name in plain.split(",")
-                        if name.strip()
-                    ]
-                elif base := self.locate(path, source, len(dots)):
-                    locations += [
-                        base,
-                        *(self.child(base, name) for name in re.findall(r"\w+", names)),
-                    ]
-            files = (self.file_at(location) for location in locations if location)
-            self._imported[path] = unique(file for file in files if file and file != path)
-        return self._imported[path]
+        locations = []
+        for dots, source, names, plain in _imports_in(self.text(path)):
+            if plain:
+                locations += [
+                    self.locate(path, name.split()[0]) for name in plain.split(",") if name.strip()
+                ]
+            elif base := self.locate(path, source, len(dots)):
+                locations += [
+                    base,
+                    *(self.child(base, name) for name in re.findall(r"\w+", names)),
+                ]
+        files = (self.file_at(location) for location in locations if location)
+        return unique(file for file in files if file and file != path)
 
     def namesakes_of_imports(self, path: Path) -> list[Path]:
         """What an import that leads nowhere may mean, if a folder is installed or on the path."""
@@ -250,6 +249,7 @@ class Project:
         found = (self.file_at(each) for name in lost for each in self._by_stem.get(name, ()))
         return list(filter(None, found))
 
+    @memoized
     def importers(self, path: Path) -> list[Path]:
         stem = path.parent.name if path.stem == "__init__" else _location(path).name
         return [other for other in self.files_with(stem) if path in self.imported_by(other)]
@@ -266,12 +266,12 @@ class Project:
             pending += imported
         return found
 
+    @memoized
     def is_script(self, module: Module) -> bool:
         """A program to run, whose functions nobody else calls."""
-        if module not in self._scripts:
-            self._scripts[module] = self._runs(module) and not self.importers(module.path)
-        return self._scripts[module]
+        return self._runs(module) and not self.importers(module.path)
 
+    @memoized
     def may_be_run(self, path: Path) -> bool:
         """As a script, by a look at its text."""
         return bool(_SIGN_OF_A_SCRIPT.search(self.text(path)))

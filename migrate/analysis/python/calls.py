@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .. import guesses
 from ..project.plain_text import Around
 from . import values as v
+from .memo import memoized
 from .modules import Module, Scope, body_scope, module_of, scope_of
 from .syntax import (
     Function,
@@ -38,9 +39,9 @@ _COMMON_METHODS = frozenset(
 # With more than this the call stays unresolved, and so counts as unknown code.
 _MAX_NAMESAKES = 12
 _KNOWN_OWNERS = frozenset({v.External, v.Package, v.Super, v.Instance})
-_DEFINED = Around(r"(?<=def )", r"\b")
-_USED = Around(r"(?<!def )(?<!\w)", r"\b")
-_AS_METHOD = Around(r"(?<=\.)", r"\b(?!\.\w)")
+_DEFINED = Around((r"(?<=def )", r"\b"))
+_USED = Around((r"(?<!def )(?<!\w)", r"\b"))
+_AS_METHOD = Around((r"(?<=\.)", r"\b(?!\.\w)"))
 
 _Place = tuple[Module, str]
 """An identifier in one file."""
@@ -96,28 +97,21 @@ class CallGraph:
         self._traced = flow.solver.answers(self._sites)
         self._named = flow.solver.answers(self._sites_by_name)
         self._functions = flow.solver.answers(self._functions_in)
-        self._callees: dict[ast.Call, list[CallSite]] = {}
-        self._escapes: dict[Scope, bool] = {}
-        self._callers: dict[Scope, list[CallSite]] = {}
 
+    @memoized
     def callees(self, call: ast.Call) -> list[CallSite]:
         """The project's functions that a call may run. An unknown receiver goes by method name."""
-        if call not in self._callees:
-            found = list(self.resolved(call)) or self._namesakes(call)
-            self._callees[call] = unique(found + self._dispatched(call, found))
-        return self._callees[call]
+        found = list(self.resolved(call)) or self._namesakes(call)
+        return unique(found + self._dispatched(call, found))
 
+    @memoized
     def callers(self, function: Scope) -> list[CallSite]:
-        if function not in self._callers:
-            found = list(self.sites(function))
-            if function.owner_class and function.name not in _COMMON_METHODS:
-                modules = filter(_is_product, self._may_mention(function.name, function))
-                calls = filter(
-                    None, (call_of(n) for m in modules for n in m.mentions(function.name))
-                )
-                found += [s for call in calls for s in self.callees(call) if s.callee is function]
-            self._callers[function] = unique(found)
-        return self._callers[function]
+        found = list(self.sites(function))
+        if function.owner_class and function.name not in _COMMON_METHODS:
+            modules = filter(_is_product, self._may_mention(function.name, function))
+            calls = filter(None, (call_of(n) for m in modules for n in m.mentions(function.name)))
+            found += [s for call in calls for s in self.callees(call) if s.callee is function]
+        return unique(found)
 
     def leading_to(self, *nodes: ast.AST) -> list[ast.AST]:
         """The nodes, and every call through which one of them may be reached."""
@@ -134,13 +128,12 @@ class CallGraph:
         """The calls that can be traced to this function."""
         return self._traced[function]
 
+    @memoized
     def escapes(self, function: Scope) -> bool:
         """Whether the function is used in some other way than a plain call."""
-        if function not in self._escapes:
-            mentions = self.flow.project.mentions(function.name, near=[function.module])
-            uncalled = (mention for mention in mentions if call_of(mention) is None)
-            self._escapes[function] = any(self._is(mention, function) for mention in uncalled)
-        return self._escapes[function]
+        mentions = self.flow.project.mentions(function.name, near=[function.module])
+        uncalled = (mention for mention in mentions if call_of(mention) is None)
+        return any(self._is(mention, function) for mention in uncalled)
 
     def _is(self, expression: ast.expr, function: Scope) -> bool:
         return function in self._functions[expression]

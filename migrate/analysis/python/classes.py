@@ -17,7 +17,7 @@ from .values import Value
 if TYPE_CHECKING:
     from .flow import Flow
 
-_AS_BASE = Around(r"(?<!\w)", r"\s+as\b|\b[^():=]*\)\s*:")
+_AS_BASE = Around((r"(?<!\w)", r"\s+as\b|\b[^():=]*\)\s*:"))
 
 
 class Classes:

@@ -42,7 +42,7 @@ _MAX_MEMBER_DEPTH = 3
 _MAX_DOTS = 6
 _DISPLAY = ast.Tuple | ast.List | ast.Set | ast.Dict | Comprehension
 _INITIALIZE = v.External(INITIALIZE)
-_STORE = Around(r"(?<=\.)(?<!self\.)", r"=[^=]|\b[\w \t.,)\]]*\s=[^=]")
+_STORE = Around((r"(?<=\.)(?<!self\.)", r"=[^=]|\b[\w \t.,)\]]*\s=[^=]"))
 _RETURNS_SELF = frozenset(
     {"to", "cuda", "cpu", "half", "float", "train", "eval", "requires_grad_", "share_memory"}
 )

@@ -10,6 +10,7 @@ from ...analysis.forward.coverage import Coverage
 from ...analysis.forward.demand import AsUnderApex, Demand, loss_slices
 from ...analysis.forward.passes import Effect
 from ...analysis.forward.slices import Slice
+from ...analysis.python.memo import Worklist
 from ...analysis.python.syntax import arguments, find, last_name, receiver
 from ...analysis.schedule.sorting import Schedule
 from ..casts import fp32_products, op_differences
@@ -119,7 +120,7 @@ def _no_pass_found(context: Context, coverage: Coverage) -> None:
 
 def _insists_on_fp32(context: Context, sliced: Slice) -> bool:
     """Whether the loss multiplies matrices that it casts with `.float()` itself."""
-    calls = [call for call in sliced.calls if Effect.MODEL not in context.passes.effects(call.func)]
+    calls = Worklist(c for c in sliced.calls if Effect.MODEL not in context.passes.effects(c.func))
     for call in calls:
         if last_name(call.func) in LOWERED and any(
             receiver(c, "float") for c in find(ast.Call, call)
@@ -129,5 +130,5 @@ def _insists_on_fp32(context: Context, sliced: Slice) -> bool:
             map(context.passes.is_pass, find(ast.Call, *arguments(call)))
         ):
             for site in context.flow.calls.callees(call):
-                calls += [inner for inner in site.callee.calls if inner not in calls]
+                calls.add(site.callee.calls)
     return False

@@ -9,6 +9,7 @@ from ...analysis.dtypes.torch_ops import SHAPING
 from ...analysis.forward.coverage import Coverage
 from ...analysis.forward.passes import Kind
 from ...analysis.python.bindings import assigned_value, reaching, source_of, uses_of
+from ...analysis.python.memo import Worklist
 from ...analysis.python.modules import Scope, place, scope_of
 from ...analysis.python.syntax import (
     arguments,
@@ -20,7 +21,6 @@ from ...analysis.python.syntax import (
     receiver,
     root_name,
     targets_in,
-    unique,
     walk_local,
 )
 from ...analysis.python.values import Value
@@ -232,19 +232,16 @@ def _kept_by(hook: Scope) -> Iterator[ast.expr]:
 
 def _taken_from_objects(context: Context, coverage: Coverage) -> Iterator[ast.expr]:
     """Variables, attributes and methods in code that may run without autocast."""
-    scopes = list(coverage.opened)
+    scopes = Worklist(coverage.opened)
     for scope in scopes:
         for node in find(ast.expr, *(scope.body or scope.results)):
-            if (
-                not isinstance(node, ast.Name | ast.Attribute | ast.Call)
-                or scope_of(node) is not scope
-            ):
+            if type(node) not in (ast.Name, ast.Attribute, ast.Call) or scope_of(node) is not scope:
                 continue
             if call_of(node) or coverage.in_region(node) or not context.activity.casts_at(node):
                 continue
             yield node
             sites = context.flow.calls.callees(node) if isinstance(node, ast.Call) else []
-            scopes += unique(s.callee for s in sites if s.callee not in scopes)
+            scopes.add(site.callee for site in sites)
 
 
 def _finish(value: ast.expr) -> tuple[object, ...]:
