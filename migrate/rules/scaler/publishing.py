@@ -8,7 +8,7 @@ from ...analysis.apex.optimizers import may_be_list
 from ...analysis.python import values as v
 from ...analysis.python.bindings import sole_value
 from ...analysis.python.modules import text_of
-from ...analysis.python.syntax import dotted, is_pure, unique, unparse
+from ...analysis.python.syntax import dominates, dotted, is_pure, unique, unparse
 from ...edits import Line
 from ..context import Context
 from ..plan import Obstacle
@@ -20,16 +20,22 @@ from .storage import SelfHome
 def direct_variable(home: OptimizerHome, initialize: Initialize) -> str | None:
     """`optimizer.scaler`, if the scaler needs no other name where it is made."""
     first, *others = initialize.optimizers
+    own = set(home.scalers_of(initialize))
     if (
         others
         or isinstance(home, SelfHome)
         or home.uses_beside(initialize)
-        or any(len(home.scalers[number]) > 1 for number in home.scalers_of(initialize))
+        or any(len(home.scalers[number]) > 1 for number in own)
+        or any(own & {*home.scalers_of(i)} for i in home.initializes if _follows(i, initialize))
         or may_be_list(home.context.flow, first)
         or _may_be_none(home.context, first)
     ):
         return None
     return f"{_spelled(initialize, first)}.{home.attribute}"
+
+
+def _follows(later: Initialize, first: Initialize) -> bool:
+    return later is not first and dominates(first.statement, later.call)
 
 
 def publishing(home: OptimizerHome, initialize: Initialize) -> list[Line]:

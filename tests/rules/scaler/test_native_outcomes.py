@@ -379,3 +379,33 @@ report(model.net)
 
 def test_building_a_predictor_is_no_part_of_the_loss(tmp_path):
     compare(tmp_path, PREDICTOR, [(["O1"], "torch.float16")])
+
+
+STARTED_APART = """
+def start(first, second):
+    opt_a = torch.optim.SGD(first.parameters(), lr=0.1)
+    opt_b = torch.optim.SGD(second.parameters(), lr=0.1)
+    first, opt_a = amp.initialize(first, opt_a, verbosity=0)
+    second, rest = amp.initialize(second, [opt_b] + [], verbosity=0)
+    return opt_a, rest
+
+def update(loss, opt):
+    opt.zero_grad()
+    with amp.scale_loss(loss, opt) as scaled:
+        scaled.backward()
+    opt.step()
+
+def main():
+    first, second = network(), network()
+    opt_a, rest = start(first, second)
+    for x in BATCHES:
+        update(mse_loss(first(x), x), opt_a)
+        update(mse_loss(second(x), x), rest[0])
+    report(second)
+
+main()
+"""
+
+
+def test_a_scaler_that_a_later_initialize_shares_gets_a_name(tmp_path):
+    compare(tmp_path, STARTED_APART)
