@@ -193,7 +193,8 @@ NO_SCALE_LOSS = _code(
     """The project gives an optimizer to `amp.initialize`, but never calls `scale_loss` for it, and
     hands it to code outside the project. If that code calls Apex's `scale_loss`, it needs Apex's
     own `initialize`. Use that library's option for `torch.amp`, or keep the code as it is and start
-    it with `ampmigrate run`. If the optimizer never trains, leave it out of `initialize`.""",
+    it with `ampmigrate run`. If the optimizer never trains, leave it out of `initialize`. The same
+    holds where the program builds another library's class that has Apex in its name.""",
 )
 GRADIENTS_OUT_OF_SIGHT = _code(
     "AMP130",
@@ -315,7 +316,8 @@ SAVED_SCALE_DROPPED = _code(
     "saved-scale-dropped",
     """One function of the project restores all parts of a checkpoint alike, and would hand Apex's
     entry to GradScaler, which cannot read it. So the scaler is saved under a new key. Old
-    checkpoints resume with the initial loss scale, which settles after a few skipped steps.""",
+    checkpoints resume with the initial loss scale, which settles after a few skipped steps. So do
+    those of timm's `ApexScaler`, once `NativeScaler` takes its place.""",
 )
 LEVEL_TYPO = _code(
     "AMP211",
@@ -435,6 +437,14 @@ FLAG_DECIDES_MORE = _code(
     size. If you ran with Apex, nothing changes. If you ran without it, this line now acts
     differently: give it a condition of its own. The same goes for code outside the project that
     reads a public flag, or calls a function that returns it.""",
+)
+CALLERS_OUTSIDE = _code(
+    "AMP257",
+    "callers-outside",
+    """An installable package called `scale_loss`, and the scripts that use it called
+    `amp.initialize`. Those in the project were rewritten with it. A script elsewhere that still
+    starts Apex now fails, or trains without loss scaling: change it as the project's own scripts
+    were changed, and tell the package's users.""",
 )
 SWITCHED_OFF = _code(
     "AMP256",

@@ -15,6 +15,7 @@ from ..checks.setup.unreadable import missing_part
 from ..checks.setup.unsupported import check_size
 from ..checks.setup.wholeness import check_has_both_halves, check_is_whole, is_spare, why_outside
 from ..options import Options
+from ..rules.apex_api.half_finished import retire_apex_branches
 from ..rules.outcome import Fate, OutOfSight, Skipped
 from ..rules.plan import Obstacle, Plan
 from ..rules.scaler.orphans import drop_switched_off, drop_unusable_branches
@@ -75,7 +76,7 @@ def _fate(setup: Setup, availability: Availability, options: Options) -> Fate:
         check_is_whole(setup, availability.unrewritable)
         if options.strategy == "shim":
             raise Obstacle(codes.SHIM_REQUESTED, setup.anchor, "`--strategy shim` was given")
-        if not (plan := drop_unusable_branches(setup)):
+        if not (plan := drop_unusable_branches(setup) or retire_apex_branches(setup)):
             check_has_both_halves(setup)
             check_size(setup)
             plan = _plan(setup, availability, options)

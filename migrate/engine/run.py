@@ -24,7 +24,11 @@ from ..analysis.upgrade.table import table
 from ..checks.output import faults_in
 from ..checks.output.remains import apex_imports_left, calls_without_import, unreported_apex
 from ..checks.setup.unreadable import reading_findings
-from ..checks.setup.wholeness import set_apart_findings, unrewritable_findings
+from ..checks.setup.wholeness import (
+    outside_callers_findings,
+    set_apart_findings,
+    unrewritable_findings,
+)
 from ..edits import Conflict, edited_text
 from ..edits.imports import add_imports
 from ..options import Options
@@ -98,7 +102,8 @@ def _migrate_parts(
         table()
         results = forked_map(lambda part: _checked(part, options, lambda own: None), parts)
     else:
-        results = enumerate(map(migrate_part, parts))
+        # `map` would take a stray StopIteration for the end, and the parts for free of Apex.
+        results = enumerate(migrate_part(part) for part in parts)
     for index, result in results:
         yield result
         done += len(parts[index].files)
@@ -224,6 +229,9 @@ class _Run:
         changed = [self.project.parsed[change.source.path] for change in changes]
         findings += set_apart_findings(self.project, self.modules, changed)
         findings += [fate.finding() for fate in fates]
+        findings += (
+            f for each in fates for f in outside_callers_findings(each.setup, each.outcome)
+        )
         findings += reading_findings(self.project, changes)
         findings += self.left_alone.values()
         return Result(

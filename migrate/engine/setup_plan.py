@@ -14,7 +14,6 @@ from ..checks.setup.unsupported import check_master_weights, check_uses, check_w
 from ..options import Options
 from ..rules.apex_api.amp_parameters import retire_amp_parameters
 from ..rules.apex_api.amp_values import generic_loader, rewrite_amp_value
-from ..rules.apex_api.half_finished import retire_apex_branches
 from ..rules.autocast.planning import plan_autocast
 from ..rules.context import Context
 from ..rules.plan import Plan
@@ -22,6 +21,7 @@ from ..rules.scaler import checkpoints as state
 from ..rules.scaler.branch_merging import merge_twins
 from ..rules.scaler.halved_models import note_copies, note_weight_edits
 from ..rules.scaler.initialize import check_initialize, is_always_off, rewrite_initializes
+from ..rules.scaler.library_scalers import replace_library_scalers
 from ..rules.scaler.optimizer_storage import OptimizerHome, SelfAndOptimizerHome
 from ..rules.scaler.orphans import drop_dead_scaler
 from ..rules.scaler.readers import note_assumptions, rewrite_early_readers, rewrite_master_params
@@ -31,9 +31,8 @@ from ..rules.scaler.storage import Home, LocalHome, Need, ParameterHome, SelfHom
 
 
 def plan_native(setup: Setup, availability: Availability, options: Options) -> Plan:
-    if retired := retire_apex_branches(setup):
-        return retired
     context = Context(setup, availability, options)
+    replace_library_scalers(context)
     _check(context)
     is_off = is_always_off(context)
     schedule, home = (None, None) if is_off else _training(context)

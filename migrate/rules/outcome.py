@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import codes
+from ..analysis.apex.outside_users import outside_users
 from ..analysis.apex.references import Reference
 from ..analysis.apex.setups import Setup
 from ..analysis.python.modules import Module, Scope, module_of, scope_of
-from ..analysis.python.syntax import start
+from ..analysis.python.syntax import start, unparse
 from ..options import Options
 from ..results import Finding, Outcome, SetupResult
 from .plan import Obstacle, Plan, finding
@@ -79,6 +80,9 @@ class Fate:
 
     def fall_back(self, obstacle: Obstacle, options: Options, shim: bool = True) -> None:
         tree = self.setup.flow.project.tree
+        if not isinstance(obstacle, OutOfSight | Skipped) and (users := outside_users(self.setup)):
+            message = f"{obstacle.message}; `{unparse(users[0].func)}` cannot use the shim"
+            obstacle = OutOfSight(obstacle.code, obstacle.node, message)
         editable = all(tree.is_target(module.path) for module in self.setup.modules)
         possible = shim and editable and not isinstance(obstacle, OutOfSight | Skipped)
         self.outcome = "shim" if possible and options.strategy != "native" else "manual"

@@ -53,3 +53,10 @@ def test_fault_in_the_kernel_rules_is_reported_and_spares_the_setup(monkeypatch)
 
     assert [setup.outcome for setup in result.setups] == ["native"]
     assert ("AMP902", "manual") in [(each.code, each.outcome) for each in result.findings]
+
+
+def test_a_search_that_runs_dry_is_not_taken_for_a_project_without_apex(monkeypatch):
+    monkeypatch.setattr("ampmigrate.engine.run.find_setups", lambda *arguments: next(iter(())))
+
+    with pytest.raises(RuntimeError):
+        engine.migrate(Tree.from_texts({"train.py": PROGRAM}), Options())

@@ -88,7 +88,10 @@ def _widest(flow: Flow, node: ast.expr) -> Reference | None:
 
 
 def _is_forgotten_import(node: ast.expr, flow: Flow) -> bool:
-    """`amp.scale_loss` in a function that cannot see the file's import of `amp`."""
+    """`amp.scale_loss` in a function that cannot see the file's import of `amp`.
+
+    Any other use would raise there, unless the file does something like `globals()["amp"] = amp`.
+    """
     above = parent(node)
     return (
         isinstance(node, ast.Name)
@@ -97,7 +100,7 @@ def _is_forgotten_import(node: ast.expr, flow: Flow) -> bool:
         and not reaching(node)
         and not flow.values(node)
         and isinstance(above, ast.Attribute)
-        and above.attr in ("scale_loss", "master_params")
+        and bool(above.attr in ("scale_loss", "master_params") or module_of(node).lookups_by_name)
     )
 
 

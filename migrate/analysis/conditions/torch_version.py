@@ -4,7 +4,8 @@ import ast
 import re
 
 from ..python.bindings import assigned_value, reaching, sole_value
-from ..python.syntax import branches, constant, find, unparse
+from ..python.modules import scope_of
+from ..python.syntax import branches, constant, enclosing_statements, find, is_pure, parent, unparse
 
 _OLDEST_TORCH = (2, 4)
 
@@ -13,8 +14,24 @@ def dead_branches(node: ast.AST) -> list[tuple[ast.If, bool]]:
     return [
         (b, t)
         for b, t in branches(node)
-        if isinstance(b, ast.If) and _on_new_torch(b.test) is (not t)
+        if isinstance(b, ast.If) and (_on_new_torch(b.test) is (not t) or (t and _comes_late(b)))
     ]
+
+
+def _comes_late(branch: ast.If) -> bool:
+    """`elif fp16:` after `if fp16 and has_native_amp:`."""
+    above = parent(branch)
+    if not (isinstance(above, ast.If) and above.orelse == [branch] and is_pure(above.test)):
+        return False
+    earlier = _terms(above.test)
+    still_open = [term for term in earlier if _on_new_torch(term) is not True]
+    return still_open != earlier and {*map(unparse, still_open)} <= {
+        *map(unparse, _terms(branch.test))
+    }
+
+
+def _terms(test: ast.expr) -> list[ast.expr]:
+    return test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
 
 
 def _flag_on_new_torch(flag: ast.Name) -> bool | None:
@@ -24,10 +41,17 @@ def _flag_on_new_torch(flag: ast.Name) -> bool | None:
     if any(name.id == flag.id for test in tests for name in find(ast.Name, test)):
         return None
     live = [binding for binding in bindings if not dead_branches(binding)]
-    values = {constant(assigned_value(binding)) for binding in live}
-    return (
-        values.pop() is True if len(live) < len(bindings) and values in ({True}, {False}) else None
-    )
+    is_overridden = all(scope_of(b).outer is None for b in live) and _always_runs(live[-1:])
+    values = {constant(assigned_value(b)) for b in (live[-1:] if is_overridden else live)}
+    is_by_version = is_overridden or len(live) < len(bindings)
+    return values.pop() is True if is_by_version and values in ({True}, {False}) else None
+
+
+def _always_runs(bindings: list[ast.AST]) -> bool:
+    """Under tests that today's torch passes, and under nothing else."""
+    tests = [each for binding in bindings for each in branches(binding)]
+    outer = [s for binding in bindings for s in enclosing_statements(binding)[1:]]
+    return 0 < len(tests) == len(outer) and all(_on_new_torch(b.test) is t for b, t in tests)
 
 
 def _on_new_torch(test: ast.expr) -> bool | None:

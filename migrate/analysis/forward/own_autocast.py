@@ -3,10 +3,15 @@
 import ast
 from dataclasses import dataclass
 
+from ..facts import Facts
 from ..python import values as v
-from ..python.bindings import sole_value
+from ..python.bindings import assigned_value, reaching, sole_value
 from ..python.flow import Flow
-from ..python.syntax import argument
+from ..python.modules import Scope, scope_of
+from ..python.syntax import argument, arguments, may_follow
+
+_AUTOCAST = ("torch.cuda.amp.autocast",)
+_IDLE = frozenset({("contextlib.suppress",), ("contextlib.nullcontext",)})
 
 
 @dataclass(frozen=True)
@@ -29,3 +34,36 @@ def own_autocast(flow: Flow, block: ast.With) -> OwnAutocast | None:
                 is_direct = manager is call and len(flow.values(call.func)) == 1
                 return OwnAutocast(argument(call, position, "enabled"), is_direct)
     return None
+
+
+def chosen_manager(facts: Facts, block: ast.With) -> tuple[str, ast.expr] | None:
+    """The variable beside `initialize` that the block runs, and the autocast that it may hold.
+
+    It holds that or a manager that does nothing, and stays as `initialize` leaves it.
+    """
+    initialize, *others = facts.setup.initializes
+    manager = block.items[0].context_expr
+    if others or block.items[1:] or not isinstance(manager, ast.Call) or arguments(manager):
+        return None
+    name = _variable_behind(facts, manager.func, initialize.scope, set())
+    bindings = initialize.scope.bindings.get(name, []) if name else []
+    if any(scope_of(b) is not initialize.scope or may_follow(b, initialize.call) for b in bindings):
+        return None
+    values = map(assigned_value, bindings)
+    kinds = {tuple(facts.flow.externals(value)) if value else (): value for value in values}
+    autocast = kinds.pop(_AUTOCAST, None)
+    return (name, autocast) if autocast and set(kinds) <= _IDLE else None
+
+
+def _variable_behind(facts: Facts, given: ast.expr | None, home: Scope, seen: set[Scope]) -> str:
+    """The variable of `home` that every call after `initialize` hands down to here."""
+    if not isinstance(given, ast.Name) or (scope := scope_of(given)) in seen:
+        return ""
+    if scope is home:
+        return given.id
+    parameter, *others = reaching(given) or [given]
+    if others or not isinstance(parameter, ast.arg) or parameter not in scope.parameters:
+        return ""
+    arguments_given = (site.argument(parameter) for site in facts.activity.callers(scope))
+    names = {_variable_behind(facts, each, home, seen | {scope}) for each in arguments_given}
+    return names.pop() if len(names) == 1 and not facts.flow.calls.escapes(scope) else ""

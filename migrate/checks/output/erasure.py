@@ -208,7 +208,8 @@ class _Input:
             if self.apex.is_apex(node.func) or self.apex.asks(node.func):
                 return
             name = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
-            yield from [name] if name and "apex" not in words_in(*node.args) else []
+            is_work = name != "globals" and "apex" not in words_in(*node.args)
+            yield from [name] if name and is_work else []
         for child in children(node):
             yield from self._calls_around_apex(child)
 

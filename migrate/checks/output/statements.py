@@ -10,6 +10,7 @@ _ONLY_ASK = frozenset(
     {"bool", "int", "float", "str", "len", "range", "enumerate", "zip", "getattr", "hasattr"}
     | {"get", "keys", "items", "values", "lower", "upper", "startswith", "format", "device_count"}
 )
+_RENAMED = {"ApexScaler": "NativeScaler"}
 _STRUCTURE = (ast.operator, ast.cmpop, ast.Return, ast.Raise, ast.Assert, ast.Break, ast.Continue)
 
 
@@ -62,7 +63,7 @@ def words_of(node: ast.AST) -> set[str]:
         return {f"def {node.name}"}
     elif isinstance(node, _STRUCTURE):
         found.add(f"<{type(node).__name__}>")
-    return found.union(*(map(words_of, children(node))))
+    return {_RENAMED.get(word, word) for word in found}.union(*(map(words_of, children(node))))
 
 
 def _is_apexs_text(value: object) -> bool:

@@ -2,17 +2,19 @@
 
 import ast
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from ... import codes
 from ...analysis.apex.dynamic_uses import Unrewritable
 from ...analysis.apex.names import MASTER_PARAMS, SCALE_LOSS, apex_aliases
+from ...analysis.apex.outside_users import outside_users, runs_timms_scaler
 from ...analysis.apex.setups import Setup
 from ...analysis.gradients.libraries import makes_bystander
 from ...analysis.project.index import Project
 from ...analysis.project.reexports import paths_in_use
-from ...analysis.python.modules import Module, module_of
-from ...analysis.python.syntax import arguments, dotted, last_name
+from ...analysis.python.modules import Module, module_of, scope_of
+from ...analysis.python.syntax import arguments, dotted, exclusive, last_name, receiver
 from ...results import Finding, Outcome
 from ...rules.outcome import OutOfSight
 from ...rules.plan import finding
@@ -75,21 +77,22 @@ def _departures(setup: Setup) -> Iterator[tuple[ast.AST, str]]:
 
     steps = (m for module in flow.project.search("step") for m in module.mentions("step"))
     is_stepped = any(isinstance(m, ast.Attribute) and setup.matching(m.value) for m in steps)
-    if is_stepped and any(
-        last_name(c.func) == "backward" for s in activity.scopes for c in s.calls
-    ):
+    calls = [call for scope in activity.scopes for call in scope.calls]
+    backwards = [call for call in calls if last_name(call.func) == "backward"] if is_stepped else []
+    for call in calls:
+        names = flow.externals(call.func)
+        is_known = any(n.startswith(_NEVER_SCALE) or makes_bystander(n) for n in names)
+        if (
+            not is_known
+            and any(map(is_optimizer, arguments(call)))
+            and not flow.calls.resolved(call)
+            and (not backwards or any(_stands_in_for(call, each) for each in backwards))
+            and not (runs_timms_scaler(flow, call) and outside_users(setup))
+        ):
+            name = dotted(call.func)
+            yield call, f"gives it to `{name}`" if name else "gives it to this call"
+    if backwards:
         return  # The project trains it by itself, without scaling.
-    for scope in activity.scopes:
-        for call in scope.calls:
-            names = flow.externals(call.func)
-            is_known = any(n.startswith(_NEVER_SCALE) or makes_bystander(n) for n in names)
-            if (
-                not is_known
-                and any(map(is_optimizer, arguments(call)))
-                and not flow.calls.resolved(call)
-            ):
-                name = dotted(call.func)
-                yield call, f"gives it to `{name}`" if name else "gives it to this call"
     for scope in activity.after:
         if (
             scope.outer
@@ -99,6 +102,14 @@ def _departures(setup: Setup) -> Iterator[tuple[ast.AST, str]]:
             starts = [i.call for i in setup.initializes if i.optimizers]
             for result in (r for r in scope.results if r in starts or is_optimizer(r)):
                 yield result, "returns it to a caller outside the project"
+
+
+def _stands_in_for(call: ast.Call, backward: ast.Call) -> bool:
+    """It is given that loss, or runs where the project's own backward pass does not."""
+    loss = dotted(receiver(backward) or backward)
+    return scope_of(call) is scope_of(backward) and (
+        exclusive(call, backward) or bool(loss and loss in map(dotted, arguments(call)))
+    )
 
 
 def why_outside(project: Project, modules: list[Module]) -> str | None:
@@ -132,6 +143,27 @@ def unrewritable_findings(unrewritable: list[Unrewritable]) -> Iterator[Finding]
                 " `import` statement and run the command again"
             )
             yield finding(codes.APEX_BY_NAME, "manual", found.node, message)
+
+
+def outside_callers_findings(setup: Setup, outcome: Outcome) -> Iterator[Finding]:
+    """For an installable package that calls `scale_loss`, and leaves `initialize` to its users."""
+    project = setup.flow.project
+
+    def package_of(node: ast.AST) -> Path | None:
+        folders = module_of(node).path.parents
+        packages = takewhile(lambda folder: folder / "__init__.py" in project.tree, folders)
+        return next(reversed(list(packages)), None)
+
+    started = {None, *(package_of(each.call) for each in setup.initializes)}
+    offered = (c for c in setup.calls(SCALE_LOSS) if project.is_offered(module_of(c).path))
+    call = next((each for each in offered if package_of(each) not in started), None)
+    if call and setup.initializes and outcome != "manual":
+        remedy = "import `amp` from `ampmigrate.compat`" if outcome == "shim" else "change too"
+        message = (
+            "this package can be installed, and its users call `amp.initialize` for this"
+            f" `scale_loss`; any such script outside the project must {remedy}"
+        )
+        yield finding(codes.CALLERS_OUTSIDE, "note", call, message)
 
 
 def set_apart_findings(

@@ -42,7 +42,11 @@ _IS_MISSING = re.compile(
     r"(not|n't) (be )?(f[io]u?nd|import|install|avail|detect)|missing|unavailable|install apex",
     re.I,
 )
-_ADDRESS = re.compile(r""",? ?((from|at|via|see):? )?\(?https?://[^\s'"\\]*[\w/]\)?""", re.I)
+_ADDRESS = re.compile(
+    r"""(,? ?(please )?(from|at|via|see|visit|refer to):? ?((['"])\s*\5)?)?,? ?"""
+    r"""\(?https?://[^\s'"\\]*[\w/]\)?""",
+    re.I,
+)
 
 
 def correct_messages(

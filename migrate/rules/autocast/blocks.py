@@ -8,7 +8,7 @@ from ... import codes
 from ...analysis.forward.demand import Demand
 from ...analysis.forward.passes import Effect
 from ...analysis.forward.weight_cache import mixes_grad_modes
-from ...analysis.python.modules import scope_of
+from ...analysis.python.modules import scope_of, text_of
 from ...analysis.python.syntax import (
     argument,
     branches,
@@ -44,6 +44,9 @@ class Blocks:
             ours = self.switches.at(statement_of(theirs))
             kept = ("(", theirs, ")") if isinstance(theirs, ast.IfExp) else (theirs,)
             self.context.edits.replace(theirs, *((*kept, f" or {ours}") if ours else ("True",)))
+        for name, autocast in placement.users_managers.items():
+            start = self.context.setup.initializes[0].statement
+            self.context.edits.before(start, f"{name} = {text_of(autocast)}")
         self.switches.names.write()
 
     def _hoist(self, expression: ast.expr) -> None:

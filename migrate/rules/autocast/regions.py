@@ -9,8 +9,9 @@ from ... import codes
 from ...analysis.apex.names import apex_aliases
 from ...analysis.forward.coverage import Coverage
 from ...analysis.forward.demand import Demand
-from ...analysis.forward.own_autocast import own_autocast
+from ...analysis.forward.own_autocast import chosen_manager, own_autocast
 from ...analysis.forward.passes import Effect, Kind
+from ...analysis.forward.weight_cache import mixes_grad_modes
 from ...analysis.python.modules import Scope, scope_of
 from ...analysis.python.syntax import (
     Comprehension,
@@ -48,6 +49,8 @@ class Placement:
     """Passes that move out of their statement, into a block above it."""
     users_switches: list[ast.expr] = field(default_factory=list)
     """The `enabled` of the user's own blocks, which must also be true where Apex was on."""
+    users_managers: dict[str, ast.expr] = field(default_factory=dict)
+    """The variables that the user's blocks run, and the autocast that each must now hold."""
     left_in_fp32: list[ast.AST] = field(default_factory=list)
     """Nothing there tells whether mixed precision is on."""
 
@@ -344,12 +347,28 @@ class Regions:
                 self.coverage.regions.append(block)
             else:
                 self.placement.left_in_fp32.append(block.body[0])
+        elif own.enabled is None and (manager := self._manager_to_choose(block)):
+            self.placement.users_managers.update([manager])
+            self.coverage.regions.append(block)
         elif own.enabled is None and self._can_wrap(block):
             self._add([block])
         else:
             message = "this may be an autocast block of your own, around code that Apex also cast"
             raise Obstacle(codes.CONFLICTING_AUTOCAST, block, message)
         return True
+
+    def _manager_to_choose(self, block: ast.With) -> tuple[str, ast.expr] | None:
+        """Where `initialize` ran, if the project's `torch.cuda.amp.autocast` is all it takes."""
+        context, options = self.context, self.context.options
+        is_default = (options.device, options.dtype) == ("cuda", "float16")
+        is_always_o1 = all(
+            i.levels == {"O1"} and "enabled" not in i.options for i in context.setup.initializes
+        )
+        needs_no_cache = Effect.WRITES_WEIGHTS in self.demand.effects(block) or (
+            mixes_grad_modes(context, block.body)
+        )
+        fits = is_default and is_always_o1 and not needs_no_cache and self._can_wrap(block)
+        return chosen_manager(context, block) if fits else None
 
     def _check_training_is_covered(self) -> None:
         for sliced in self.demand.slices.values():
