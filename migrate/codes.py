@@ -382,6 +382,14 @@ UNSCALED_IN_BLOCK = _code(
     small, or more as the scale grew. The loss is now scaled like any other. If you tuned a
     learning rate or a weight with mixed precision on, check it again.""",
 )
+OWN_AUTOCAST = _code(
+    "AMP229",
+    "own-autocast",
+    """The project also uses torch's autocast, in code that Apex cast. Apex took no notice of that,
+    but the new `torch.autocast` block does. An inner `autocast(enabled=flag)` turns it off where
+    the flag is false, so that code runs in fp32: set the flag whenever mixed precision is on. And
+    `torch.is_autocast_enabled()` is now true, so code that asks takes its other branch.""",
+)
 ASSUMED_NOT_TO_READ = _code(
     "AMP230",
     "assumed-not-to-read",

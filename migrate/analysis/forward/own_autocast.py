@@ -28,12 +28,20 @@ class OwnAutocast:
 def own_autocast(flow: Flow, block: ast.With) -> OwnAutocast | None:
     for manager in (item.context_expr for item in block.items):
         for call in (x.call for x in flow.values(sole_value(manager)) if isinstance(x, v.Returned)):
-            names = flow.externals(call.func)
-            if any(name.startswith("torch.") and name.endswith("autocast") for name in names):
-                position = 0 if any("cuda.amp" in name for name in names) else None
+            if _is_autocast(flow, call):
                 is_direct = manager is call and len(flow.values(call.func)) == 1
-                return OwnAutocast(argument(call, position, "enabled"), is_direct)
+                return OwnAutocast(switch_of(flow, call), is_direct)
     return None
+
+
+def switch_of(flow: Flow, call: ast.Call) -> ast.expr | None:
+    """The `enabled` of a call of torch's autocast."""
+    position = 0 if any("cuda.amp" in name for name in flow.externals(call.func)) else None
+    return argument(call, position, "enabled") if _is_autocast(flow, call) else None
+
+
+def _is_autocast(flow: Flow, call: ast.Call) -> bool:
+    return any(n.startswith("torch.") and n.endswith("autocast") for n in flow.externals(call.func))
 
 
 def chosen_manager(facts: Facts, block: ast.With) -> tuple[str, ast.expr] | None:

@@ -66,6 +66,9 @@ def rewrite_amp_value(context: Context, use: Reference, home: Home | None) -> No
 
 
 def _is_still_read(context: Context, assignment: ast.Assign) -> bool:
+    holders = (each.value for each in assignment.targets if isinstance(each, ast.Subscript))
+    if any(unparse(holder) != "globals()" for holder in holders):
+        return True  # By whatever goes through the container.
     names = {last_name(target) for target in assignment.targets}
     values = [use.node for use in context.setup.uses if use.name == "apex.amp"]
     elsewhere = [node for node in values if node is not assignment.value]

@@ -21,6 +21,7 @@ from ..casts.explicit_fp32 import keep_explicit_fp32
 from ..casts.float64_inputs import narrow_float64_inputs
 from ..casts.hand_cast import HandCastWidener, hand_cast
 from ..casts.masks import limit_masks
+from ..casts.own_blocks import note_questions_about_autocast, serve_own_blocks
 from ..casts.strict_writes import match_strict_writes
 from ..casts.widening import Widener
 from ..context import Context
@@ -79,6 +80,7 @@ def plan_autocast(context: Context, schedule: Schedule | None, home: Home | None
     note_unseen_passes(context, coverage, demand)
     note_other_levels(context, coverage, demand)
     note_outside_networks(context, coverage)
+    note_questions_about_autocast(context, coverage)
     if halves_weights:
         keep_explicit_fp32(context, widener.precision, coverage)
     plan_weights(context, coverage)
@@ -94,6 +96,7 @@ def _restore_casts(
     if any("O1" in i.levels and not i.halves_weights for i in context.setup.initializes):
         fp32_products.keep_fp32_products(context, widener, coverage)
     run_bce_in_fp32(context, widener, coverage)
+    serve_own_blocks(context, widener, coverage)
     widen_exits(context, widener, coverage, loss_calls)
     op_differences.match_in_place_products(context, widener, coverage)
     if was_o1:

@@ -20,6 +20,7 @@ from ...analysis.python.syntax import (
     argument,
     blocks,
     call_of,
+    constant,
     decorator_names,
     end,
     find,
@@ -339,8 +340,13 @@ class Regions:
         own = own_autocast(self.context.flow, block)
         if own is None or not self.context.activity.covers(block):
             return False
-        if own.is_fixed or not self.demand.effects(block) & self.demand.casts:
+        if not self.demand.effects(block) & self.demand.casts:
             self.coverage.exempt.append(block)
+        elif own.is_fixed:
+            # Where Apex was on too, it widened what left the block, as it did for ours.
+            is_on = own.enabled is None or constant(own.enabled) is True
+            is_ours = is_on and not self.context.guards.excludes(block)
+            (self.coverage.regions if is_ours else self.coverage.exempt).append(block)
         elif own.is_direct and own.enabled is not None:
             if self.switches.is_reachable(block):
                 self.placement.users_switches.append(own.enabled)

@@ -120,3 +120,13 @@ def build(parameters):
 
 def test_a_sentence_loses_the_words_that_led_to_apexs_address():
     assert 'print("ampmigrate is not installed.")' in migrated({"a.py": OPTIONAL}).texts["a.py"]
+
+
+def test_amp_stays_in_a_container_that_is_saved_whole(tmp_path):
+    saving = (
+        "parts = {}\n    parts['amp'] = amp\n    print(*[p.state_dict() for p in parts.values()])"
+    )
+    script = LAZY.replace("    load()\n", "    from apex import amp\n")
+    done = migrated({"train.py": script.replace("opt.step()", f"opt.step()\n    {saving}")})
+
+    assert "loss_scaler0" in run_program(write_files(tmp_path, done.texts), emulate_cuda=True)

@@ -1,0 +1,75 @@
+"""Programs that used torch's autocast beside Apex, which took no notice of it."""
+
+import re
+
+import pytest
+
+from tests.support.before_and_after import Trial
+from tests.support.migrating import migrated
+from tests.support.projects import write_files
+from tests.support.running import run_program
+
+OFF = "import os\nNATIVE = 'NATIVE' in os.environ"
+
+
+def printed(folder, **options):
+    lines = run_program(folder, emulate_cuda=True, **options).splitlines()
+    return [float(line) for line in lines if not line.startswith('"')], set(lines)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("enabled", ["False", "NATIVE"])
+def test_a_layer_in_a_block_that_is_off_gets_fp32(enabled, level, tmp_path):
+    forward = (
+        "h = self.body(x)\n"
+        f"with torch.cuda.amp.autocast(enabled={enabled}):\n"
+        "    h = self.more(h)\n"
+        "return self.head(h)"
+    )
+    parts = {"top": OFF, "build": "self.more = nn.Linear(8, 8)", "level": level}
+    trial = Trial(tmp_path, forward=forward, **parts)
+    # The shim is built on autocast, so the block would not be idle there as under Apex.
+    idle = Trial(tmp_path / "idle", forward=re.sub("with .*", "if True:", forward), **parts)
+
+    losses, lines = printed(trial.after)
+
+    assert '"torch.float16"' in lines
+    assert losses == pytest.approx(printed(idle.before, redirect_apex=True)[0], rel=0.005)
+    assert ("AMP229" in trial.codes) == (enabled == "NATIVE")
+
+
+def test_a_block_that_casts_for_itself_is_left_alone(tmp_path):
+    forward = (
+        "h = self.body(x)\n"
+        "with torch.cuda.amp.autocast(enabled=False):\n"
+        "    h = h.float()\n"
+        "    h = self.more(h)\n"
+        "return self.head(h)"
+    )
+    trial = Trial(tmp_path, forward=forward, build="self.more = nn.Linear(8, 8)")
+
+    assert (trial.after / "train.py").read_text().count(".float()") == 1
+    assert "AMP229" not in trial.codes
+
+
+def test_asking_whether_autocast_is_on_gets_a_note(tmp_path):
+    forward = "return self.head(self.body(x)) * (2 if torch.is_autocast_enabled() else 1)"
+
+    assert "AMP229" in Trial(tmp_path, forward=forward).codes
+
+
+EVALUATION = """
+import torch
+from apex import amp
+net = amp.initialize(torch.nn.Linear(8, 4).cuda(), verbosity=0)
+net.register_forward_hook(lambda *given: print(given[2].dtype))
+with torch.no_grad(), torch.cuda.amp.autocast():
+    out = net(torch.ones(2, 8).cuda())
+print(out.cpu().numpy().dtype)
+"""
+
+
+def test_what_leaves_a_block_that_is_on_reaches_numpy_in_fp32(tmp_path):
+    write_files(tmp_path, migrated({"train.py": EVALUATION}).texts)
+
+    assert run_program(tmp_path, emulate_cuda=True).split() == ["torch.float16", "float32"]
