@@ -337,9 +337,10 @@ HALF_OUTPUTS = _code(
 UNSCALED_AT_O0 = _code(
     "AMP213",
     "unscaled-at-o0",
-    """Given `loss_scale="dynamic"`, Apex scaled the loss at O0 too, and skipped every step whose
-    gradients were not finite. At O0 the scaler is now disabled. Healthy fp32 steps are the same,
-    but one with an inf or NaN gradient is applied.""",
+    """Given a `loss_scale`, Apex scaled the loss at O0 too; now nothing does. Healthy fp32 steps
+    are the same, but gradient hooks, the gradients of inputs and those of parameters outside the
+    optimizer no longer see the scale. A step with an inf or NaN gradient is applied, where
+    `loss_scale="dynamic"` skipped it.""",
 )
 
 UNUSED_PARAMETERS = _code(

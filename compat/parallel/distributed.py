@@ -86,6 +86,15 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Keep gradients local. Unlike `no_sync`, this may be switched after the forward pass."""
         self._reduction.enabled = False
 
+    @property
+    def _disable_allreduce(self) -> bool:
+        """Scripts also set Apex's flag directly."""
+        return not self._reduction.enabled
+
+    @_disable_allreduce.setter
+    def _disable_allreduce(self, is_disabled: bool) -> None:
+        self._reduction.enabled = not is_disabled
+
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             "Apex's DistributedDataParallel has neither join nor communication hooks. "

@@ -5,7 +5,7 @@ import os
 
 from .. import codes
 from ..analysis.apex.availability import Availability, has_fallback
-from ..analysis.apex.flags import is_question, reads_of_outcome
+from ..analysis.apex.flags import is_question, only_admits_apex, reads_of_outcome
 from ..analysis.apex.names import tried_aliases
 from ..analysis.apex.references import Reference
 from ..analysis.apex.setups import is_cast
@@ -120,12 +120,14 @@ def _keep_what_is_needed(
 
 
 def _may_rely_on(imports: Imports, fate: Fate, guard: ast.Try) -> bool:
-    """Unlike a script that only imports the file, and whose setup runs no test of its flags."""
+    """Unlike a script that only imports the file, and in which its flags decide nothing."""
     setup, reads = fate.setup, reads_of_outcome(imports.flow, guard)
     modules = {*setup.modules, *fate.plan.edits.files}
+    deciding = {module_of(read).path for read in reads if not only_admits_apex(imports.flow, read)}
     return (
         any(module_of(node) in modules for node in (guard, *reads))
         or any(scope_of(read) in setup.activity for read in reads)
+        or not deciding.isdisjoint(files_in_use(imports.project, setup.modules))
         or any(imports.users(alias, setup.uses) for alias in tried_aliases(guard))
     )
 

@@ -57,7 +57,7 @@ def test_reduction_options(ranks):
         "bypassed": [3, 3],
     }
     for local, rank in enumerate(ranks, start=1):
-        unreduced = dict.fromkeys(["disabled", "no_sync", "unwrapped"], local)
+        unreduced = dict.fromkeys(["disabled", "flagged", "no_sync", "unwrapped"], local)
         assert rank["reductions"] == shared | unreduced
 
 

@@ -26,7 +26,7 @@ from ..python.syntax import (
     within,
 )
 from .availability import Availability, ends_the_program, is_message
-from .names import apex_aliases
+from .names import apex_aliases, is_apex
 
 _PRECISION_WORDS = frozenset(
     {"half", "float", "float16", "float32", "autocast", "GradScaler", "O0", "O1", "O2", "O3"}
@@ -128,6 +128,16 @@ def reads_of_outcome(flow: Flow, attempt: ast.Try) -> list[ast.expr]:
                 found.append(read)
                 names += [each for each in flow.calls.carriers(read) if each not in names]
     return found
+
+
+def only_admits_apex(flow: Flow, read: ast.expr) -> bool:
+    """The flag is handed on as it is, demanded, or tested for code that names Apex."""
+    statement = statement_of(read)
+    if not isinstance(statement, ast.If):
+        return isinstance(statement, ast.Assert) or getattr(statement, "value", None) is read
+    names = (name for each in find(ast.Name, *statement.body) for name in flow.externals(each))
+    imports_it = any(map(apex_aliases, statement.body))
+    return ends_the_program(statement.body) or imports_it or any(map(is_apex, names))
 
 
 def public_getters(reads: list[ast.expr], source: ast.AST) -> list[ast.FunctionDef]:

@@ -48,7 +48,10 @@ _Path = ast.Name | ast.Attribute | ast.Subscript
 _NO_GRADIENT = ("item", "detach", "size", "numel", "dim", "len", "range", "long", "tolist")
 _TORCHS = re.compile(r"torch\..*\.DistributedDataParallel")
 _ALLOW_UNUSED = ("find_unused_parameters", "static_graph")
-_APEX_ONLY = ("disable_allreduce", "enable_allreduce", "allreduce_params", "needs_refresh")
+_APEX_ONLY = (
+    *("disable_allreduce", "enable_allreduce", "allreduce_params", "needs_refresh"),
+    *("_disable_allreduce", "callback_queued"),
+)
 BYPASSED = "training bypasses the wrapper, so torch's would not synchronise"
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from ..apex.program import Program
 from ..forward.passes import Kind
+from ..gradients.indirect import wrappers_of
 from ..python.bindings import as_read, assigned_value, reaching, sole_value, uses_of
 from ..python.modules import Scope, scope_of
 from ..python.solver import Solver
@@ -266,7 +267,8 @@ class HalfUses:
         elif sites := callees.in_project(call):
             for site in sites:
                 taking = [p for p in site.callee.parameters if site.argument(p) is node]
-                yield (taking[0], index, was_fp32) if taking else Need.FP32
+                is_seen = taking and not wrappers_of(self.flow, site.callee)
+                yield (taking[0], index, was_fp32) if is_seen else Need.FP32
         elif is_plain_op and name != "to" and name in TENSOR_METHODS - FILLERS:
             yield from self._through_op(call, name, was_fp32)
         elif owner is not None and name in FILLERS and not externals:

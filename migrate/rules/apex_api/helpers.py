@@ -55,18 +55,24 @@ class {OWN_WRAPPER}(torch.nn.Module):
     """Averages the gradients over all ranks after a backward pass, however the loss was made."""
 
     def __init__(self, module):
+        import weakref
+
         super().__init__()
         self.module, self._is_due = module, False
+        queue = weakref.WeakMethod(self._queue_averaging)  # or the model would never be freed
         for p in module.parameters():
-            torch.distributed.broadcast(p.data, 0)
+            weights = p.data.contiguous()
+            torch.distributed.broadcast(weights, 0)
+            p.data.copy_(weights)
             if p.requires_grad:
-                p.register_post_accumulate_grad_hook(self._queue_averaging)
+                p.register_post_accumulate_grad_hook(lambda _: queue() and queue()())
 
     def forward(self, *args, **kwargs):
+        output = self.module(*args, **kwargs)
         self._is_due = True
-        return self.module(*args, **kwargs)
+        return output
 
-    def _queue_averaging(self, _):
+    def _queue_averaging(self):
         if self._is_due:  # once for each call of the wrapper
             self._is_due = False
             torch.autograd.Variable._execution_engine.queue_callback(self._average)

@@ -91,9 +91,13 @@ def _shows_the_scale(call: ast.Call) -> bool:
 
 def _report(context: Context, initialize: Initialize) -> None:
     call, options = initialize.call, initialize.options
-    is_dynamic = constant(options.get("loss_scale")) == "dynamic"
-    if is_dynamic and initialize.optimizers and "O0" in initialize.levels:
-        message = "at O0 a step whose gradients are not finite is no longer skipped"
+    scale = constant(options.get("loss_scale", ast.Constant(None)))
+    is_scaled = scale == "dynamic" or (initialize.levels == {"O0"} and scale not in (None, 1))
+    if is_scaled and initialize.optimizers and "O0" in initialize.levels:
+        message = (
+            "at O0 the loss is no longer scaled: hooks and gradients outside the optimizer lose"
+            " that factor, and a step whose gradients are not finite is never skipped"
+        )
         context.plan.note(codes.UNSCALED_AT_O0, call, message)
     if initialize.never_casts:
         return

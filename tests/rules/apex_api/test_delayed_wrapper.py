@@ -94,12 +94,53 @@ def test_two_ranks_get_the_gradients_that_apex_gave_them(tmp_path):
         }
 
 
+AWKWARD_MODEL = """\
+import gc, weakref
+
+def as_strict_as_nccl(tensor, source, broadcast=dist.broadcast):
+    assert tensor.is_contiguous()
+    broadcast(tensor, source)
+
+class Probing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.turned = nn.Parameter(torch.full((2, 2), 1.0 + rank).t())
+
+    def forward(self, x):
+        self.turned.sum().backward()
+        self.zero_grad()
+        return self.turned.sum() * x
+
+dist.broadcast = as_strict_as_nccl
+other = DelayedDistributedDataParallel(Probing())
+other(1.0 + rank).backward()
+report("turned", [other.module.turned.sum().item(), other.module.turned.grad.mean().item()])
+alive = weakref.ref(other.module)
+del other
+gc.collect()
+report("is freed", alive() is None)
+dist.barrier()
+"""
+
+
+def test_it_takes_a_transposed_weight_and_a_backward_pass_in_forward_and_is_freed(tmp_path):
+    texts = migrated({"train.py": PROGRAM}).texts
+    source = texts["train.py"].replace("dist.barrier()\n", AWKWARD_MODEL)
+    printed = run_program(write_files(tmp_path, {"train.py": source}), emulate_cuda=True)
+    seen = list(map(json.loads, printed.splitlines()))
+    for rank in range(2):
+        assert [rank, "turned", [4, 1.5]] in seen
+        assert [rank, "is freed", True] in seen
+
+
 @pytest.mark.parametrize(
     "old, new",
     [
         ("delay_allreduce=True", "delay_allreduce=False"),
         ("delay_allreduce=True", "delay_allreduce=True, gradient_average=False"),
         ("dist.barrier()", "net.disable_allreduce()"),
+        ("dist.barrier()", "net._disable_allreduce = True"),
+        ("dist.barrier()", "net.callback_queued = False"),
         ("dist.barrier()", "getattr(net, 'x', net.no_sync)"),
         ("dist.barrier()", "type(net).__name__ == 'DistributedDataParallel'"),
         ("dist.barrier()", "nn.Embedding(2, 2, sparse=True)"),

@@ -221,3 +221,15 @@ def test_the_shim_stays_optional_beside_a_native_setup_that_does_not_ask(switch,
     result = migrated({"library.py": LIBRARY, "score.py": SCORING.format(switch)})
     assert sorted(result.outcomes) == ["native", "shim"]
     assert ("except ImportError" in result.texts["library.py"]) == is_optional
+
+
+@pytest.mark.parametrize("home", ["library.py", "options.py"])
+@pytest.mark.parametrize(
+    "choice", ["FP16 = int(HAS_AMP)", "FP16 = 0\nif HAS_AMP:\n    FP16 = 1", "FP16 = HAS_AMP"]
+)
+def test_the_shim_is_not_optional_where_its_flag_makes_a_native_setups_default(home, choice):
+    script = SCORING.format("options.FP16").replace("import library", "import options")
+    files = {"library.py": LIBRARY, "options.py": "from library import *\n", "score.py": script}
+    result = migrated(files | {home: f"{files[home]}{choice}\n"})
+    assert sorted(result.outcomes) == ["native", "shim"]
+    assert "except ImportError" not in result.texts["library.py"]

@@ -279,3 +279,26 @@ def test_a_score_of_sklearns_is_no_half_tensor(tmp_path, library, is_cast):
     )
     text = rewritten(Trial(tmp_path, top=top, after="sys.last = score(x, y)"))
     assert ("half_to_float(" in text) == is_cast
+
+
+DECORATED = """
+from functools import partial
+
+def logged(function):
+    def wrapper(key, out):
+        print((out * 1e4).pow(2).sum().log().item())
+        return function(key, out)
+    return wrapper
+
+@logged
+def shape_of(key, out):
+    return out.shape
+
+bound = partial(shape_of, 1)
+"""
+
+
+@pytest.mark.parametrize("call", ["shape_of(1, out)", "bound(out)"])
+def test_a_decorator_may_compute_with_what_its_function_only_looks_at(tmp_path, call):
+    before = "optimizer.zero_grad()\nout = model(x)"
+    assert Trial(tmp_path, top=DECORATED, before=before, output="out", after=f"n = {call}").agrees()

@@ -449,6 +449,13 @@ def test_a_scale_that_nothing_saw_at_o0_leaves_no_scaler(tmp_path):
     assert "AMP213" in notes
 
 
+@pytest.mark.parametrize("scale, is_noted", [("128.0", True), ("1.0", False), ("None", False)])
+def test_a_static_scale_that_hooks_saw_at_o0_is_noted(scale, is_noted):
+    hook = "next(net.parameters()).register_hook(lambda grad: grad.clamp(-1, 1))\n"
+    source = AT_O0.replace("'dynamic'", scale) + hook + ACCUMULATING.format("")
+    assert ("AMP213" in codes_of(source)) == is_noted
+
+
 def test_a_scale_that_code_saw_at_o0_is_still_accounted_for():
     clip = "scaled.backward()\n        clip_grad_norm_(net.parameters(), 1)"
     assert "AMP106" in codes_of(AT_O0 + ACCUMULATING.format("").replace("scaled.backward()", clip))
