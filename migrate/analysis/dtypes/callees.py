@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import sys
+from functools import cache
 
 from ..apex.names import INITIALIZE
 from ..python import values as v
@@ -104,6 +105,7 @@ def callees_of(flow: Flow) -> Callees:
 class Callees:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
+        self.results_of = cache(results_of)
 
     @memoized
     def in_project(self, call: ast.Call) -> tuple[CallSite, ...]:

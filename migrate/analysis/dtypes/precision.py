@@ -17,7 +17,7 @@ from ..python import values as v
 from ..python.bindings import as_read, assigned_value, fillings, reaching, sole_value, source_of
 from ..python.calls import CallSite
 from ..python.classes import self_stores
-from ..python.flow import is_self
+from ..python.flow import Flow, Values, is_self, remembered
 from ..python.modules import Scope, scope_of
 from ..python.solver import Answers, Solver
 from ..python.syntax import (
@@ -35,7 +35,7 @@ from ..python.syntax import (
     unique,
     unparse,
 )
-from .callees import dtype_donor, is_known_package, results_of
+from .callees import dtype_donor, is_known_package
 from .tensors import Tensors, has_axes
 from .torch_ops import (
     LOSSES,
@@ -55,7 +55,7 @@ _COLLECTING = frozenset(
 )
 _OBJECTS = ("types.SimpleNamespace", "argparse.Namespace", "torch.distributions.")
 _NAMES_A_DTYPE = re.compile(r"[Hh]alf|float16|dtype(?!=torch\.float(32)?\b)")
-_STORED = Around((r"(?<=\.)", r"\b[\w \t.,]*=[^=]"))
+_STORED = Around(("", r"\b[\w \t.,]*=[^=]"), after=".")
 _OF_ONE_OPERAND = (SHAPING | RANKING) - {"where", "max", "min"}
 _SAME_TENSOR = ("data", "T")
 _NEW_VALUES = frozenset(
@@ -100,32 +100,40 @@ class Precision:
         self._indexes: dict[ast.AST, set[int | None]] = defaultdict(set)
         self._is_cast = casts.may_be_cast
         self._of_node: Answers[Verdict]
+        self._cast: Precision
+        self._uncast: Precision
         self.own_stores = functools.cache(self._find_own_stores)
         self._stores_named = functools.cache(self._find_stores_named)
+        self._enough = frozenset({Half.MADE})
+        """Nothing could add to one of these."""
+        # The search for what is only possible goes through every namesake, and few rules ask.
+        self._sure, self._doubting = self, copy.copy(self)
+        self._doubting._sure, self._doubting._enough = self, TENSORS
         # A function that runs under autocast for one caller makes no half value for another.
-        self._cast, self._uncast = self, copy.copy(self)
-        self._uncast._cast, self._uncast._uncast = self, self._uncast
-        self._uncast._is_cast = casts.in_region
-        for each in (self, self._uncast):
-            each._of_node = self._solver.answers(each._verdicts)
+        for cast in (self, self._doubting):
+            cast._cast, cast._uncast = cast, copy.copy(cast)
+            cast._uncast._cast, cast._uncast._uncast = cast, cast._uncast
+            cast._uncast._is_cast = casts.in_region
+            for each in (cast, cast._uncast):
+                each._of_node = self._solver.answers(each._verdicts)
 
     def under(self, casts: Casts, lowered: Iterable[ast.AST] = ()) -> Precision:
         """With the values widened so far, where other code runs under autocast."""
         other = Precision(self.tensors, self.program, casts, self.cuda_rules, set(self.widened))
-        other._lowered = {*self._lowered, *lowered}
+        other._lowered = other._doubting._lowered = {*self._lowered, *lowered}
         return other
 
     def learn_widened(self, node: ast.AST) -> None:
         self.widened.add(node)
         for index in self._indexes.get(node, ()):
-            self._solver.forget(self._verdicts, node, index)
-            self._solver.forget(self._uncast._verdicts, node, index)
+            for each in (self, self._uncast, self._doubting, self._doubting._uncast):
+                self._solver.forget(each._verdicts, node, index)
 
     def may_be_half(self, node: ast.AST) -> bool:
-        return Half.MADE in self.verdicts(node)
+        return Half.MADE in self._sure.verdicts(node)
 
     def cannot_rule_out_half(self, node: ast.AST) -> bool:
-        return not TENSORS.isdisjoint(self.verdicts(node))
+        return not all(TENSORS.isdisjoint(each.verdicts(node)) for each in (self, self._doubting))
 
     def takes_half_out_of_object(self, node: ast.AST) -> bool:
         """`out.logits`, `policy.sample()`, or what `forward` left in an attribute or a global."""
@@ -161,7 +169,7 @@ class Precision:
         for verdict in [Half.MADE] if Half.MADE in found else found:
             for each in self._settled(verdict):
                 yield each
-                if each is Half.MADE:  # nothing could add to that
+                if each in self._enough:
                     return
 
     def _settled(self, verdict: Verdict) -> Iterable[Half]:
@@ -177,14 +185,19 @@ class Precision:
         for site in self.flow.calls.callers(function):
             for verdict in self._passed(site, given):
                 yield from (found := self._settled(verdict))
-                if Half.MADE in found:
+                if not self._enough.isdisjoint(found):
                     return
         is_root = function in self.passes.activity.roots
-        if not is_root and self.program.has_unseen_callers(function):
+        if (
+            Half.POSSIBLE in self._enough
+            and not is_root
+            and self.program.has_unseen_callers(function)
+        ):
             if self._is_run_by_the_trainer(function):
                 return
             calls = self.passes.callees.untraced_calls_of(function)
-            if not calls or any(self.verdicts(each) for call in calls for each in arguments(call)):
+            given_there = (each for call in calls for each in arguments(call))
+            if not calls or any(self._sure.verdicts(x) or self.verdicts(x) for x in given_there):
                 yield from given.keeps & {Half.POSSIBLE}
 
     def _is_run_by_the_trainer(self, method: Scope) -> bool:
@@ -230,7 +243,7 @@ class Precision:
         for source in self._sources(node, index):
             found = self._of(*source) if isinstance(source, tuple) else (source,)
             yield from narrowed(found, frozenset({Half.INSIDE})) if is_widened else found
-            if Half.MADE in found:  # nothing could add to that
+            if not self._enough.isdisjoint(found):
                 return
 
     def _sources(self, node: ast.AST, index: int | None) -> Iterator[Source]:
@@ -295,29 +308,28 @@ class Precision:
         if node.attr in NOT_HALF:
             return
         yield from self._computed_from([node.value])
-        if Half.INSIDE in self.verdicts(node.value):
+        if Half.INSIDE in self._sure.verdicts(node.value):
             yield self._taken_out(node)
         if node.attr not in _SAME_TENSOR:
-            own = self.own_stores(node)
             if is_self(node.value) or self.passes.is_part_of_model(node.value):
-                for store in own:  # what was put into a container is one item of it
+                for store in self.own_stores(
+                    node
+                ):  # what was put into a container is one item of it
                     is_whole = isinstance(getattr(store, "ctx", None), ast.Store)
                     yield from self.verdicts(store, index if is_whole else None)
-            elif any(map(self.may_be_half, own or self._namesake_stores(node))):
-                yield Half.POSSIBLE
+            elif Half.POSSIBLE in self._enough:
+                stores = self.own_stores(node) or self._namesake_stores(node)
+                yield from [Half.POSSIBLE] if any(map(self.may_be_half, stores)) else ()
 
     def _taken_out(self, node: ast.expr) -> Half:
         return Half.MADE if self.tensors.is_tensor(node) else Half.POSSIBLE
 
     def _find_own_stores(self, read: ast.Attribute) -> list[ast.expr]:
         """What is put there, if the object is known to be of a class of the project."""
-        owners = self.flow.values(read.value)
-        classes = unique(x.node for x in owners if isinstance(x, v.Instance))
-        family = unique(kind for node in classes for kind in self.flow.classes.family(node))
-        stores = [store for kind in family for store in self_stores(kind, read.attr)]
+        stores = _stores_of(self.flow, (self.flow.values(read.value), read.attr))
         if not stores and self.passes.is_part_of_model(read.value):
             return self._namesake_stores(read)
-        return _with_fillings(stores)
+        return stores
 
     def _namesake_stores(self, read: ast.Attribute) -> list[ast.expr]:
         return [] if self.flow.externals(read.value) else self._stores_named(read.attr)
@@ -366,7 +378,7 @@ class Precision:
         if passes.callees.is_opaque(call) or passes.is_module(call.func):
             owner = receiver(call)
             yield from self._computed_from([owner, *arguments(call)], may_be_lowered=True)
-            if owner is not None and Half.INSIDE in self.verdicts(owner):
+            if owner is not None and Half.INSIDE in self._sure.verdicts(owner):
                 yield self._taken_out(call)
         elif (like := dtype_donor(call)) is not None:
             yield from self._computed_from([like])
@@ -385,7 +397,7 @@ class Precision:
         function = site.callee
         is_cast = self._is_cast(site.call) or bool(function.yields) or not site.direct
         inside = self._cast if is_cast else self._uncast
-        results = [(result, index) for result in results_of(site)]
+        results = [(result, index) for result in self.passes.callees.results_of(site)]
         results += [(pause.value, None) for pause in function.yields if pause.value]
         for verdict in (each for result in results for each in inside._of(*result)):
             if isinstance(verdict, Half) or scope_of(verdict.parameter) is not function:
@@ -396,10 +408,10 @@ class Precision:
                 yield from self._passed(site, verdict)
 
     def _builds_object(self, call: ast.Call) -> bool:
-        kinds = [x.node for x in self.flow.values(call.func) if isinstance(x, v.Class)]
+        kinds = [x.node for x in self.flow.values(call.func) if type(x) is v.Class]
         bases = [base for kind in kinds for base in self.flow.classes.outside_bases(kind)]
         is_container = any(base.endswith(("NamedTuple", "dict", "Dict")) for base in bases)
-        is_outside = any(self._is_from(call, each) for each in _OBJECTS)
+        is_outside = self._is_from(call, _OBJECTS)
         return is_outside or (bool(kinds) and not is_container)
 
     def _is_tuple(self, call: ast.Call) -> bool:
@@ -422,7 +434,7 @@ class Precision:
         root = root_name(call.func)
         return owner is None or bool(root and is_self(root)) or callees.is_from_a_library(call)
 
-    def _is_from(self, call: ast.Call, package: str) -> bool:
+    def _is_from(self, call: ast.Call, package: str | tuple[str, ...]) -> bool:
         return any(name.startswith(package) for name in self.flow.externals(call.func))
 
     def _by_torch(self, call: ast.Call, index: int | None) -> Iterator[Source]:
@@ -461,6 +473,14 @@ class Precision:
         return isinstance(given, ast.Attribute) and any(
             name in wide for name in self.flow.externals(given)
         )
+
+
+@remembered
+def _stores_of(flow: Flow, attribute: tuple[Values, str]) -> list[ast.expr]:
+    owners, name = attribute
+    classes = unique(x.node for x in owners if type(x) is v.Instance)
+    family = unique(kind for node in classes for kind in flow.classes.family(node))
+    return _with_fillings([store for kind in family for store in self_stores(kind, name)])
 
 
 def _items_put_in(container: ast.Name | ast.Attribute) -> list[ast.expr]:
