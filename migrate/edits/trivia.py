@@ -83,7 +83,8 @@ def is_disabled_code(line: BlockItem) -> bool:
 
 def _below(node: cst.CSTNode, unit: str) -> list[cst.EmptyLine]:
     """The lines that end its last block, from the first comment that is indented less."""
-    last = [each for each in node.children if isinstance(each, _CLAUSES)][-1:]
+    parts = node.body if isinstance(node, cst.IndentedBlock) else node.children
+    last = [each for each in parts if isinstance(each, _CLAUSES)][-1:]
     lines = [line for each in last for line in _below(each, unit)]
     if not isinstance(node, cst.IndentedBlock):
         return lines

@@ -48,6 +48,8 @@ from .project_plan import plan_project
 from .upgrading import upgraded, with_count_of_upgrades
 
 _PARTS_WORTH_FORKING = 3
+_FEWEST_BATCHES = 24
+_MOST_BYTES_IN_A_BATCH = 1_000_000
 _CHECKING_STARTS_AT = 0.6  # of a part's time
 
 
@@ -100,16 +102,32 @@ def _migrate_parts(
     if may_fork and len(parts) >= _PARTS_WORTH_FORKING and can_fork():
         import_module("..edits.apply", __package__)  # Else each worker would load LibCST anew.
         table()
-        results = forked_map(lambda part: _checked(part, options, lambda own: None), parts)
+        batches = _batches(parts)
+        results = forked_map(lambda b: [_checked(p, options, lambda own: None) for p in b], batches)
     else:
+        batches = [[part] for part in parts]
         # `map` would take a stray StopIteration for the end, and the parts for free of Apex.
-        results = enumerate(migrate_part(part) for part in parts)
-    for index, result in results:
-        yield result
-        done += len(parts[index].files)
+        results = enumerate([migrate_part(part)] for part in parts)
+    for index, own in results:
+        yield from own
+        done += sum(len(part.files) for part in batches[index])
         progress(done / total)
         if done < total:
             gc.collect(0)  # With the collector off, all that the part made is still young.
+
+
+def _batches(parts: list[Tree]) -> list[list[Tree]]:
+    """Small parts share a worker, which takes as long to warm up as one of them to migrate."""
+    sizes = [sum(len(part.searchable(path)) for path in part.files) for part in parts]
+    most, room = min(sum(sizes) // _FEWEST_BATCHES, _MOST_BYTES_IN_A_BATCH), 0
+    batches: list[list[Tree]] = []
+    for part, size in zip(parts, sizes, strict=True):
+        if size >= room:
+            batches.append([])
+            room = most
+        batches[-1].append(part)
+        room -= size
+    return batches
 
 
 def _parts_with_work(tree: Tree, options: Options) -> list[Tree]:
@@ -155,7 +173,9 @@ def _checked(tree: Tree, options: Options, progress: Progress) -> Result:
             result.findings += unreported_apex(tree, result, left)
             result.findings += calls_without_import(tree, result)
             result = _with_all_clears(result, run.project, set(left))
-            return (upgraded if options.upgrade else with_count_of_upgrades)(result, run.project)
+            if options.upgrade:
+                return upgraded(result, run.project)
+            return with_count_of_upgrades(result, run.flow)
         run.retreat(faults)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from .. import codes
 from ..analysis.project.index import Project
 from ..analysis.project.skipping import changed_although_skipped
+from ..analysis.python.flow import Flow
 from ..checks.output import faults_in
 from ..checks.setup.unreadable import reading_findings
 from ..edits import Conflict, Edits, edited_text
@@ -65,13 +66,13 @@ def _onto(first: Change | None, second: Change) -> Change:
     return Change(first.source, text)
 
 
-def with_count_of_upgrades(result: Result, project: Project) -> Result:
+def with_count_of_upgrades(result: Result, flow: Flow) -> Result:
     """Without `--upgrade`: a migrated setup needs today's torch, so one note tells what breaks."""
     if all(setup.outcome == "manual" for setup in result.setups):
         return result
     # Following values through a large project would take longer than its migration.
-    is_small = len(project.tree.files) <= _MOST_FILES_TO_FOLLOW
-    found = plan_upgrade(project, follow_values=is_small).plan.findings
+    is_small = len(flow.project.tree.files) <= _MOST_FILES_TO_FOLLOW
+    found = plan_upgrade(flow, follow_values=is_small).plan.findings
     found = sorted({each for each in found if each.code != codes.DEFAULT_CHANGED.id})
     if not found:
         return result
@@ -97,7 +98,7 @@ def _checked_upgrade(project: Project) -> tuple[dict[Path, str], list[Finding]]:
     """A file whose edits fail a check stays as it is, and the others are planned again."""
     failures: dict[Path, Finding] = {}
     while True:
-        upgrade = plan_upgrade(project)
+        upgrade = plan_upgrade(Flow(project))
         findings = upgrade.plan.findings
         reported: dict[Path, set[int]] = defaultdict(set)
         for each in findings:
@@ -141,7 +142,7 @@ def _faults_in(
     )
     if faults or not texts:
         return faults
-    again = {module.path for module in plan_upgrade(_after(project, texts)).edits.files}
+    again = {module.path for module in plan_upgrade(Flow(_after(project, texts))).edits.files}
     # If it would only change other files, any of ours may be the cause.
     unstable = again & set(texts) or (texts if again else ())
     return dict.fromkeys(unstable, "a second run would change the result again")

@@ -17,6 +17,7 @@ from ..edits import Edits
 from ..edits.imports import OWN_IMPORT, leading_imports
 from ..edits.layout import layout_of
 from ..sources import is_notebook
+from ..sources.tree import holds
 from .spelling import fresh_name
 
 _LOOKS_ELSEWHERE_FIRST = re.compile(r"\bsys\.path ?(\.insert|=|\[[\d:]*\] ?=)")
@@ -140,7 +141,7 @@ def _imports(project: Project, edits: Edits, user: Module) -> Iterator[tuple[Pat
         name = known.source.lstrip(".")
         root, dots = _root(location, name), known.source.removesuffix(name)
         package = root if dots else root / name.partition(".")[0]
-        for path in (p for p in loaded if p.is_relative_to(package) and _is_for_anything(p)):
+        for path in (p for p in loaded if holds(package, p) and _is_for_anything(p)):
             parts = path.relative_to(root).with_suffix("").parts
             if all(map(str.isidentifier, parts)):
                 yield path, _Import(found[-1][1].statement, dots + ".".join(parts))

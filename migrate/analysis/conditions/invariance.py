@@ -9,10 +9,12 @@ from ..project.plain_text import Around
 from ..python import values as v
 from ..python.bindings import reaching, sole_value
 from ..python.flow import Flow, is_self
+from ..python.memo import Worklist
 from ..python.modules import Module, Scope, module_of, scope_of
 from ..python.syntax import (
     NOT_CONSTANT,
     Function,
+    ancestors,
     arguments,
     branches,
     call_of,
@@ -103,18 +105,14 @@ def is_used_up(guard: ast.expr, call: ast.AST) -> bool:
 
 def is_changed_around(guard: ast.expr, call: ast.Call, flow: Flow) -> bool:
     """In the `if` around the call, or by the functions that this runs."""
-    code: list[ast.AST] = [call, *(branch for branch, _ in branches(call)[:1])]
+    code = Worklist[ast.AST]([call, *(branch for branch, _ in branches(call)[:1])])
     for each in code:
         callees = (s.callee for c in find(ast.Call, each) for s in flow.calls.resolved(c))
-        code += [line for callee in unique(callees) for line in callee.body if line not in code]
+        code.add(line for callee in callees for line in callee.body)
     names = set(map(last_name, find(ast.expr, guard))) - {""}
-    return any(
-        within(change, each)
-        for module in unique(map(module_of, code))
-        for name in names
-        for change in _changes_in(module, name)
-        for each in code
-    )
+    modules = unique(map(module_of, code))
+    changes = (each for module in modules for name in names for each in _changes_in(module, name))
+    return not set(code).isdisjoint(x for each in changes for x in (each, *ancestors(each)))
 
 
 def _is_tested_before(name: str, assignment: ast.Assign, call: ast.AST) -> bool:

@@ -148,8 +148,8 @@ class Demand:
 
     def needs_casts(self, node: ast.AST) -> bool:
         effects = self.effects(node)
-        acts = self.facts.events.acts_of(scope_of(statement_of(node)))
-        if self.may_halve and Act.FOREIGN_STEP in acts and Act.BACKWARD not in acts:
+        acts = self.facts.events.acts_of(scope_of(statement_of(node))) if self.may_halve else ()
+        if Act.FOREIGN_STEP in acts and Act.BACKWARD not in acts:
             # At O2 a network that Apex never saw trained in fp32, and it has no scaler.
             return Effect.MODEL in effects
         if effects & self.casts or self._multiplies_hand_cast(node):

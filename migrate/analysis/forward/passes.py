@@ -17,7 +17,7 @@ from ..python import values as v
 from ..python.bindings import reaching, source_of, uses_of
 from ..python.flow import Values, is_self
 from ..python.memo import Tag, Worklist, memoized
-from ..python.modules import Scope, scope_of
+from ..python.modules import Module, Scope, scope_of
 from ..python.solver import Solver
 from ..python.syntax import (
     Loop,
@@ -31,6 +31,7 @@ from ..python.syntax import (
     parent,
     receiver,
     root_name,
+    unique,
     walk_local,
 )
 from .fp32_networks import Weights, sources_of, weights_of
@@ -131,6 +132,11 @@ class Passes:
             if isinstance(current, ast.Attribute | ast.Subscript):
                 pending.append(current.value)
         return False
+
+    @cached_property
+    def modules(self) -> list[Module]:
+        """Those of the active code."""
+        return unique(scope.module for scope in self.activity.scopes)
 
     @cached_property
     def _built_from(self) -> set[v.Value]:

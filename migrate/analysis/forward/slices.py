@@ -79,10 +79,9 @@ def _definitions(passes: Passes, name: ast.Name, found: Slice) -> list[ast.AST]:
 
 
 def _stored(passes: Passes, attribute: ast.Attribute) -> list[ast.expr]:
-    modules = unique(scope.module for scope in passes.activity.scopes)
     targets = [
         target
-        for module in modules
+        for module in passes.modules
         for target in module.attributes.get(attribute.attr, ())
         if isinstance(target.ctx, ast.Store) and passes.activity.covers(target)
     ]

@@ -21,7 +21,7 @@ from ..python.syntax import (
 _ONLY_KEEPS = re.compile(r"register_\w*hook|partial|isinstance|callable|append|setattr")
 _NOT_IMPLICIT = ("__init__", "__call__", "__enter__", "__exit__")
 _LOOKUPS = ("builtins.", "importlib.")
-_ABOVE_A_READ = Around((r"(?<=def )", r"(?s)\(.*?(\.grad\b|clip_grad)"))
+_ABOVE_A_READ = Around(("", r"(?s)\(.*?(\.grad\b|clip_grad)"), after="def ")
 _PROPERTY = re.compile(r"@property\s+(?:@.*\s+)*def\s+(\w+)")
 
 

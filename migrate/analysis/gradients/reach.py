@@ -12,7 +12,7 @@ from ..forward.passes import Passes
 from ..forward.slices import slice_of
 from ..python import values as v
 from ..python.bindings import as_read, source_of
-from ..python.modules import Module, Scope, body_scope, scope_of
+from ..python.modules import Scope, body_scope, scope_of
 from ..python.syntax import (
     Function,
     argument,
@@ -63,6 +63,7 @@ class Reach:
         self.passes = passes
         self.setup = passes.setup
         self.flow = passes.flow
+        self.modules = passes.modules
         self._edges: dict[_Place, list[_Place]] = {}
         self._held: dict[bool, dict[_Place, Held]] = {False: {}, True: {}}
 
@@ -305,10 +306,6 @@ class Reach:
         """The calls from whose results a scaled loss is computed."""
         losses = (argument(call, 0, "loss") for call in self.setup.calls(SCALE_LOSS))
         return {call for loss in losses if loss for call in slice_of(self.passes, loss).calls}
-
-    @cached_property
-    def modules(self) -> list[Module]:
-        return unique(scope.module for scope in self.passes.activity.scopes)
 
     @cached_property
     def _calls(self) -> list[ast.Call]:

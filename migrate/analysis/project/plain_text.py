@@ -20,12 +20,13 @@ def plain_text(text: str) -> str:
 class Around:
     """What stands next to a word. Unlike a pattern that holds the word, it is compiled once."""
 
-    def __init__(self, *sides: tuple[str, str]) -> None:
-        """Pairs of which one must fit: lookbehinds, and a pattern for what follows."""
+    def __init__(self, *sides: tuple[str, str], after: str = "") -> None:
+        """One pair must fit: lookbehinds and a pattern, around the word and the text `after`."""
+        self._after = after
         self._sides = [(re.compile(back).match, re.compile(on).match) for back, on in sides]
 
     def is_in(self, text: str, word: str) -> bool:
-        at = -1
+        at, word = -1, self._after + word
         while (at := text.find(word, at + 1)) >= 0:
             for behind, ahead in self._sides:
                 if behind(text, at) and ahead(text, at + len(word)):

@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...sources import is_notebook
+from ...sources.tree import holds
+from ..python.memo import memoized
 
 if TYPE_CHECKING:
     from .index import Project
@@ -41,17 +43,15 @@ class Programs:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.tree = project.tree
-        self._folders = cache(self._folders_above)
         # The same folder is always the same object, which is quick to compare.
         self._upwards: Callable[[Path], tuple[Path, ...]] = cache(
             lambda path: (path, *(self._upwards(path.parent) if path.name else ()))
         )
         self._imports = cache(lambda path: set(self._find_imports(path)))
-        self._naming = cache(self._find_naming)
         self._alike: dict[frozenset[Path], frozenset[Path]] = {}
-        self.beside = cache(self._beside)
 
-    def _beside(self, path: Path) -> frozenset[Path]:
+    @memoized
+    def beside(self, path: Path) -> frozenset[Path]:
         """The files of every program that has this one."""
         programs = self._programs_by_file.get(path) or [frozenset(self.tree.files)]
         files = frozenset[Path]().union(*programs)
@@ -133,12 +133,13 @@ class Programs:
             found[next((f for f in self._folders(path) if f in homes), self.tree.root)].add(path)
         return found
 
-    def _find_naming(self, home: Path) -> frozenset[Path]:
+    @memoized
+    def _naming(self, home: Path) -> frozenset[Path]:
         """The files that name a folder or its packages. Any may, if a configuration file does."""
         names = [package.name for package in self._packages if package.parent == home]
         names += sorted(re.findall(r"\w+", home.name), key=len)[-1:]
         for path in self.tree.other_files:
-            if path.suffix in _CONFIGURATIONS and not path.is_relative_to(home):
+            if path.suffix in _CONFIGURATIONS and not holds(home, path):
                 text = self.tree.searchable(path)
                 if any(os.fsencode(f"{name}.") in text for name in names):
                     return frozenset(self.tree.files)
@@ -188,7 +189,8 @@ class Programs:
         starts = (path for path in self.tree.files if path.name == "__init__.py")
         return {path.parent: path for path in starts if path.parent != self.tree.root}
 
-    def _folders_above(self, path: Path) -> tuple[Path, ...]:
+    @memoized
+    def _folders(self, path: Path) -> tuple[Path, ...]:
         """Up to the top, or to its distribution, which needs nothing of what lies around it."""
         folders = (
             *self._upwards(path)[1:][: len(path.parts) - len(self.tree.root.parts)],

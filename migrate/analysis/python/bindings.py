@@ -21,6 +21,8 @@ from .syntax import (
     within,
 )
 
+_Sorted = tuple[list[ast.AST], list[ast.AST], list[ast.AST], list[tuple[tuple[int, int], ast.AST]]]
+
 
 def reaching(name: ast.Name) -> list[ast.AST]:
     """The bindings that can reach this use: targets, parameters, imports and definitions."""
@@ -39,26 +41,31 @@ def reaching_at(identifier: str, use: ast.AST) -> list[ast.AST]:
     if len(candidates) == 1:
         return candidates
     for above in ancestors(use):
-        if isinstance(above, Comprehension):
+        if hasattr(above, "generators") and isinstance(above, Comprehension):
             own = [n for g in above.generators for n in find(ast.Name, g.target)]
             if not within(use, above.generators[0].iter) and any(n.id == identifier for n in own):
                 return [n for n in own if n.id == identifier]
-    candidates, local, foreign = _by_scope(home, identifier, scope)
+    candidates, local, foreign, latest_first = _by_scope(home, identifier, scope)
     here = start(use)
-    earlier = (c for c in local if start(c) <= here or isinstance(c, ast.arg))
-    for binding in sorted(earlier, key=start, reverse=True):
-        if _always_precedes(binding, use):
+    for at, binding in latest_first:
+        if (at <= here or type(binding) is ast.arg) and _always_precedes(binding, use):
             return _ordered(local, use, binding)
     return candidates if home is not scope else _ordered(local, use, None) + foreign
 
 
-def _by_scope(home: Scope, identifier: str, user: Scope) -> tuple[list[ast.AST], ...]:
-    """The bindings outside comprehensions: all, those in the user's scope, and the others."""
-    known: dict[object, tuple[list[ast.AST], ...]] = vars(user).setdefault("by_scope", {})
+def _by_scope(home: Scope, identifier: str, user: Scope) -> _Sorted:
+    """The bindings outside comprehensions: all, the user's, the others, and the user's by place."""
+    known: dict[str, _Sorted] = vars(user).setdefault("by_scope", {})
     if identifier not in known:
         found = [c for c in home.bindings.get(identifier, ()) if not _in_comprehension(c)]
         local = [c for c in found if scope_of(c) is user]
-        known[identifier] = found, local, [c for c in found if scope_of(c) is not user]
+        latest_first = [(start(c), c) for c in sorted(local, key=start, reverse=True)]
+        known[identifier] = (
+            found,
+            local,
+            [c for c in found if scope_of(c) is not user],
+            latest_first,
+        )
     return known[identifier]
 
 
@@ -122,7 +129,7 @@ def _always_precedes(binding: ast.AST, use: ast.AST) -> bool:
 
 
 def _in_comprehension(binding: ast.AST) -> bool:
-    return any(isinstance(above, ast.comprehension) for above in local_ancestors(binding))
+    return ast.comprehension in map(type, local_ancestors(binding))
 
 
 def assigned_value(target: ast.AST) -> ast.expr | None:
@@ -197,6 +204,8 @@ def fillings(path: ast.Name | ast.Attribute, scope: Scope | None = None) -> list
     if (name, is_name) not in known:
         namesakes = module.names[name] if is_name else module.attributes[name]
         known[name, is_name] = [(scope_of(n), value) for n in namesakes for value in _filling(n)]
+    if not known[name, is_name]:
+        return []
     home = scope_of(path).lookup(name)
     return [
         value

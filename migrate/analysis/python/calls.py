@@ -39,9 +39,9 @@ _COMMON_METHODS = frozenset(
 # With more than this the call stays unresolved, and so counts as unknown code.
 _MAX_NAMESAKES = 12
 _KNOWN_OWNERS = frozenset({v.External, v.Package, v.Super, v.Instance})
-_DEFINED = Around((r"(?<=def )", r"\b"))
+_DEFINED = Around(("", r"\b"), after="def ")
 _USED = Around((r"(?<!def )(?<!\w)", r"\b"))
-_AS_METHOD = Around((r"(?<=\.)", r"\b(?!\.\w)"))
+_AS_METHOD = Around(("", r"\b(?!\.\w)"), after=".")
 
 _Place = tuple[Module, str]
 """An identifier in one file."""

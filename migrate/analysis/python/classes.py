@@ -65,7 +65,7 @@ class Classes:
         return any(b.startswith("torch.autograd.") and b.endswith("Function") for b in bases)
 
     def method(self, node: ast.ClassDef, name: str) -> Scope | None:
-        for kind in self.lineage(node):
+        for kind in self._lineages[node] or (node,):
             for binding in body_scope(kind).bindings.get(name, ()):
                 if isinstance(binding, Function):
                     return body_scope(binding)

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, wraps
 from itertools import chain, filterfalse
@@ -42,7 +43,7 @@ _MAX_MEMBER_DEPTH = 3
 _MAX_DOTS = 6
 _DISPLAY = ast.Tuple | ast.List | ast.Set | ast.Dict | Comprehension
 _INITIALIZE = v.External(INITIALIZE)
-_STORE = Around((r"(?<=\.)(?<!self\.)", r"=[^=]|\b[\w \t.,)\]]*\s=[^=]"))
+_STORE = Around((r"(?<!self)", r"=[^=]|\b[\w \t.,)\]]*\s=[^=]"), after=".")
 _RETURNS_SELF = frozenset(
     {"to", "cuda", "cpu", "half", "float", "train", "eval", "requires_grad_", "share_memory"}
 )
@@ -51,6 +52,20 @@ _SAME_ITEMS = frozenset({"list", "tuple", "sorted", "reversed", "set", "iter", "
 _MODEL_WRAPPERS = frozenset(
     {"convert_syncbn_model", "convert_sync_batchnorm", "deepcopy", "compile", "script", "DDP"}
 )
+
+
+class _Owners:
+    """Every object of the project is looked for among these values, which only ever grow."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.all: set[Value] = set()
+        self.kinds: dict[object, Value] = {}
+
+    def add(self, values: Values) -> None:
+        new, self.count = values[self.count :], len(values)
+        self.all.update(new)
+        self.kinds = self.kinds | {(x.node, not x.site): x for x in new if type(x) is v.Instance}
 
 
 class Flow:
@@ -68,7 +83,7 @@ class Flow:
         self._externals = solver.answers(self._find_externals)
         self._stores = cache(self._outside_stores)
         self._stores_in = cache(_stores_from_outside)
-        self._indexes: dict[tuple[ast.expr, int], tuple[frozenset[Value], list[Value]]] = {}
+        self._owners: dict[ast.Attribute, _Owners] = defaultdict(_Owners)
         self.remembered: dict[tuple[object, ...], Any] = {}
         self.classes = Classes(self)
         self.calls = CallGraph(self)
@@ -361,18 +376,14 @@ class Flow:
     def _stored(self, base: Value, stores: list[ast.Attribute]) -> Iterator[Value]:
         """What code outside a class assigns to this attribute: `args.amp = amp`."""
         for target in stores:
-            owners, instances = self._indexed(target.value)
-            if base in owners or (instances and self.classes.may_share_instance(base, instances)):
+            owners, values = self._owners[target], self.values(target.value)
+            if owners.count < len(values):
+                owners.add(values)
+            if base in owners.all or (
+                type(base) is v.Instance
+                and self.classes.may_share_instance(base, owners.kinds.values())
+            ):
                 yield from self.bound(target)
-
-    def _indexed(self, expression: ast.expr) -> tuple[frozenset[Value], list[Value]]:
-        """Every object of the project is looked for among its values, which only ever grow."""
-        values = self.values(expression)
-        if (known := self._indexes.get((expression, len(values)))) is None:
-            kinds = {(x.node, not x.site): x for x in values if type(x) is v.Instance}
-            known = frozenset(values), [*kinds.values()]
-            self._indexes[expression, len(values)] = known
-        return known
 
     def _outside_stores(self, name: str, home: Module) -> list[ast.Attribute]:
         modules = self.project.search(name, _STORE, near=[home])

@@ -23,9 +23,11 @@ _Node = TypeVar("_Node", bound=ast.AST)
 _Item = TypeVar("_Item")
 
 _DEFINITIONS = frozenset({ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef})
+_ENDS_OF_A_WALK = _DEFINITIONS | {ast.Name, ast.Constant}
 _SCOPES = _DEFINITIONS | {ast.Lambda, ast.Module}
 # Quicker to ask than `isinstance`, which is slow to say no.
 _SUBCLASSES = {kind: {each for each in KINDS if issubclass(each, kind)} for kind in KINDS}
+_LOOPS = frozenset({ast.For, ast.AsyncFor, ast.While})
 _BLOCK_FIELDS = ("body", "orelse", "finalbody")
 _PURE_CALLS = frozenset(
     {"bool", "get", "getattr", "hasattr", "int", "float", "is_available", "isinstance", "len"}
@@ -88,6 +90,8 @@ def _position(statement: ast.stmt) -> tuple[list[ast.stmt], int]:
 
 def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
     """The blocks of a compound statement, in source order."""
+    if not (hasattr(statement, "body") or hasattr(statement, "cases")):
+        return []
     clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
     found = [getattr(statement, "body", []), *(clause.body for clause in clauses)]
     found += [getattr(statement, "orelse", []), getattr(statement, "finalbody", [])]
@@ -114,7 +118,7 @@ def walk_local(node: ast.AST) -> list[ast.AST]:
         while stack:
             current = stack.pop()
             cached.append(current)
-            if type(current) not in _DEFINITIONS:
+            if type(current) not in _ENDS_OF_A_WALK:
                 stack += children(current)
         cached.reverse()
         node.__dict__["local_nodes"] = cached
@@ -151,13 +155,12 @@ def end(node: ast.AST) -> tuple[int, int]:
 def branches(node: ast.AST) -> list[tuple[ast.If | ast.IfExp, bool]]:
     """Each `if` around the node, innermost first, with the truth of its test there."""
     found: list[tuple[ast.If | ast.IfExp, bool]] = []
-    child = node
-    for above in local_ancestors(node):
-        if isinstance(above, ast.If) and child is not above.test:
-            found.append((above, child in above.body))
-        elif isinstance(above, ast.IfExp) and child is not above.test:
-            found.append((above, child is above.body))
-        child = above
+    while (above := getattr(node, "parent", None)) is not None and type(above) not in _SCOPES:
+        if type(above) is ast.If and node is not above.test:
+            found.append((above, node in above.body))
+        elif type(above) is ast.IfExp and node is not above.test:
+            found.append((above, node is above.body))
+        node = above
     return found
 
 
@@ -180,7 +183,7 @@ def exclusive(first: ast.AST, second: ast.AST) -> bool:
 
 
 def loops_around(node: ast.AST) -> list[ast.AST]:
-    return [above for above in local_ancestors(node) if isinstance(above, Loop)]
+    return [above for above in local_ancestors(node) if type(above) in _LOOPS]
 
 
 def may_follow(later: ast.AST, earlier: ast.AST) -> bool:
@@ -192,12 +195,12 @@ def may_follow(later: ast.AST, earlier: ast.AST) -> bool:
 
 def dominates(statement: ast.stmt, node: ast.AST) -> bool:
     """Whether the node lies in or under a later statement of the same block."""
-    block, index = _position(statement)
-    owner = parent(statement)
-    for above in (node, *ancestors(node)):
-        if parent(above) is owner:
-            return above in block[index + 1 :]
-    return False
+    (block, index), owner = _position(statement), parent(statement)
+    while (above := getattr(node, "parent", None)) is not owner:
+        if above is None:
+            return False
+        node = above
+    return node in block[index + 1 :]
 
 
 def common_run(nodes: Sequence[ast.AST]) -> list[ast.stmt]:
@@ -214,9 +217,9 @@ def common_run(nodes: Sequence[ast.AST]) -> list[ast.stmt]:
 
 def dotted(node: ast.AST) -> str | None:
     """`a.b.c` for a chain of attributes on a name."""
-    if isinstance(node, ast.Name):
+    if type(node) is ast.Name:
         return node.id
-    if isinstance(node, ast.Attribute) and (base := dotted(node.value)):
+    if type(node) is ast.Attribute and (base := dotted(node.value)):
         return f"{base}.{node.attr}"
     return None
 
@@ -239,7 +242,7 @@ def root_name(node: ast.AST) -> ast.Name | None:
 
 def constant(node: ast.AST | None) -> object:
     """The value of a literal, or `NOT_CONSTANT`."""
-    return node.value if isinstance(node, ast.Constant) else NOT_CONSTANT
+    return node.value if type(node) is ast.Constant else NOT_CONSTANT
 
 
 def receiver(call: ast.AST, *methods: str) -> ast.expr | None:
@@ -274,9 +277,7 @@ def argument(call: ast.Call, position: int | None, name: str | None = None) -> a
             return keyword.value
     if position is None or position >= len(call.args):
         return None
-    if any(isinstance(given, ast.Starred) for given in call.args[: position + 1]):
-        return None
-    return call.args[position]
+    return None if ast.Starred in map(type, call.args[: position + 1]) else call.args[position]
 
 
 def parameters(function: Function | ast.Lambda) -> list[ast.arg]:

@@ -12,8 +12,10 @@ _API = frozenset(
     {"apex", "amp", "scale_loss", "master_params", "_amp_state", "_amp_stash", "is_apex_available"}
 )
 _WORDS = frozenset({ast.Name, ast.Attribute, ast.alias, ast.Constant})
-_SPREADING = (ast.stmt, ast.Call, ast.alias)
-_IMPORT = ast.Import | ast.ImportFrom
+_SPREADING = frozenset(
+    {ast.Assign, ast.Call, ast.alias, ast.Try, ast.If}
+    | {ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef}
+)
 _PACKAGES = ("apex", "amp_C", "apex_C")
 
 
@@ -31,7 +33,7 @@ def words_in(*roots: ast.AST) -> Iterator[str]:
 
 def apex_imports(root: ast.AST) -> Iterator[tuple[ast.stmt, ast.alias]]:
     for node in walk(root):
-        if isinstance(node, _IMPORT) and not getattr(node, "level", 0):
+        if type(node) is ast.Import or (type(node) is ast.ImportFrom and not node.level):
             for alias in node.names:
                 source = getattr(node, "module", None) or alias.name
                 if source.partition(".")[0] in _PACKAGES or ".apex.apex." in f"{source}.":
@@ -45,7 +47,7 @@ class ApexWords:
         """Apex itself, and the variables and attributes that hold a part of it."""
         self.questions = {"__version__"}
         """Flags and functions that say whether Apex is there, or whether torch is too old."""
-        nodes = [node for file in files for node in walk(file) if isinstance(node, _SPREADING)]
+        nodes = [node for file in files for node in walk(file) if type(node) in _SPREADING]
         self._functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
         for file in files:
             for _, alias in apex_imports(file):

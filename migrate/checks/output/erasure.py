@@ -16,6 +16,7 @@ from .scopes import Definition, Owner, bound_by, own_nodes, scopes_of
 from .statements import alike, only_asks, parts_of, words_of
 
 _Words = frozenset[str]
+_TESTS = frozenset({ast.IfExp, ast.Assert, ast.BoolOp, ast.Compare, ast.UnaryOp})
 
 
 class _Condition(NamedTuple):
@@ -189,17 +190,18 @@ class _Input:
     def _needed(self, nodes: Sequence[ast.AST]) -> _Words:
         """Of code that uses Apex, only the calls around that use."""
         if not (self.apex.uses_apex(*nodes) or any(map(self.apex.asks, _tests_in(nodes)))):
-            retired = (self._retired.get(node, ()) for node in own_nodes(*nodes))
+            calls = [node for node in own_nodes(*nodes) if type(node) is ast.Call]
+            retired = (self._retired.get(call, ()) for call in calls)
             words = frozenset().union(*map(words_of, nodes)).difference(self._scaled, *retired)
-            return words.difference(*map(self._permuting_words, own_nodes(*nodes)))
+            return words.difference(*map(self._permuting_words, calls))
         return frozenset(name for node in nodes for name in self._calls_around_apex(node))
 
-    def _permuting_words(self, node: ast.AST) -> set[str]:
+    def _permuting_words(self, node: ast.Call) -> set[str]:
         """An `einsum` of one operand may have become its `permute`."""
-        if not (isinstance(node, ast.Call) and len(node.args) == 2):
+        if len(node.args) != 2 or "permute" not in self._new_words:
             return set()
         words = words_of(node.func) | words_of(node.args[0])
-        return words if "einsum" in words and "permute" in self._new_words else set()
+        return words if "einsum" in words else set()
 
     def _calls_around_apex(self, node: ast.AST) -> Iterator[str]:
         if isinstance(node, ast.IfExp | ast.Assert | ast.Compare | ast.BoolOp | Definition):
@@ -239,12 +241,8 @@ def _prints_about_apex(statement: ast.stmt) -> bool:
     return is_shown and "apex" in str(call.args[0].value).lower()
 
 
-def _tests_in(nodes: Sequence[ast.AST]) -> Iterator[ast.expr]:
-    for node in (inner for root in nodes for inner in own_nodes(root)):
-        if isinstance(node, ast.IfExp | ast.Assert):
-            yield node.test
-        elif isinstance(node, ast.BoolOp | ast.Compare | ast.UnaryOp):
-            yield node
+def _tests_in(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    return (getattr(node, "test", node) for node in own_nodes(*nodes) if type(node) in _TESTS)
 
 
 class _Search:

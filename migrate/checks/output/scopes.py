@@ -24,7 +24,8 @@ def own_nodes(*roots: ast.AST) -> list[ast.AST]:
             stack = [root]
             while stack:
                 nodes.append(node := stack.pop())
-                stack += _children(node)[::-1]
+                if type(node) is not ast.Name:
+                    stack += _children(node)[::-1]
         found += nodes
     return found
 
@@ -40,7 +41,7 @@ def scopes_of(owner: Owner, name: str = "") -> Iterator[tuple[str, Owner]]:
     yield name, owner
     namesakes: Counter[str] = Counter()
     for node in own_nodes(*owner.body):
-        if isinstance(node, Definition):
+        if type(node) in _DEFINITIONS and isinstance(node, Definition):
             suffix = "'" * namesakes[node.name]
             namesakes[node.name] += 1
             yield from scopes_of(node, f"{name}.{node.name}{suffix}")
@@ -48,13 +49,14 @@ def scopes_of(owner: Owner, name: str = "") -> Iterator[tuple[str, Owner]]:
 
 def bound_by(*roots: ast.AST) -> set[str]:
     """The names that these statements bind in their own scope."""
-    found, elsewhere = set(), set[ast.AST]()
+    found: set[str] = set()
+    elsewhere: set[ast.AST] = set()
     for node in [each for each in own_nodes(*roots) if type(each) in _BINDERS]:
-        if isinstance(node, ast.comprehension):
-            elsewhere.update(walk(node.target))
-        elif isinstance(node, ast.Name):
-            if isinstance(node.ctx, ast.Store) and node not in elsewhere:
+        if type(node) is ast.Name:
+            if type(node.ctx) is ast.Store and node not in elsewhere:
                 found.add(node.id)
+        elif isinstance(node, ast.comprehension):
+            elsewhere.update(walk(node.target))
         elif isinstance(node, ast.alias):
             found.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, Definition | ast.ExceptHandler | ast.MatchAs | ast.MatchStar):

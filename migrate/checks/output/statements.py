@@ -48,22 +48,20 @@ def alike(first: object, second: object) -> bool:
 
 def words_of(node: ast.AST) -> set[str]:
     """Names, literals and operators."""
-    found = set()
-    if isinstance(node, ast.Subscript) and _is_saved_scale(node):
+    if type(node) is ast.Name:
+        return {_RENAMED.get(node.id, node.id)}
+    if type(node) is ast.Attribute:
+        return {_RENAMED.get(node.attr, node.attr)} | words_of(node.value)
+    if type(node) is ast.Constant:
+        return set() if _is_apexs_text(node.value) else {repr(node.value)}
+    if type(node) is ast.Subscript and _is_saved_scale(node):
         return words_of(node.value)
-    if isinstance(node, ast.Name):
-        found.add(node.id)
-    elif isinstance(node, ast.Attribute):
-        found.add(node.attr)
-    elif isinstance(node, ast.Constant):
-        found.update([] if _is_apexs_text(node.value) else [repr(node.value)])
-    elif isinstance(node, ast.alias):
-        found.add(node.name)
-    elif isinstance(node, Definition):
+    if isinstance(node, ast.alias):
+        return {_RENAMED.get(node.name, node.name)}
+    if isinstance(node, Definition):
         return {f"def {node.name}"}
-    elif isinstance(node, _STRUCTURE):
-        found.add(f"<{type(node).__name__}>")
-    return {_RENAMED.get(word, word) for word in found}.union(*(map(words_of, children(node))))
+    found = {f"<{type(node).__name__}>"} if isinstance(node, _STRUCTURE) else set()
+    return found.union(*map(words_of, children(node)))
 
 
 def _is_apexs_text(value: object) -> bool:

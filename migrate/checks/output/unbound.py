@@ -11,6 +11,7 @@ from .scopes import Owner, bound_by, own_nodes, parameters_of, read_by, scopes_o
 _Bound = frozenset[object] | None
 """The names that are bound on every path to a place, and `(test, truth, name)` for those that are
 bound if a test came out so. None where no path leads."""
+_EXITS = ("exit", "sys.exit", "quit")
 
 
 @dataclass
@@ -40,11 +41,14 @@ def newly_unbound(old: ast.Module, new: ast.Module) -> str | None:
 class _Names:
     def __init__(self, tree: ast.Module) -> None:
         owners = dict(scopes_of(tree))
-        self.imported = bound_by(*(n for n in walk(tree) if isinstance(n, ast.alias)))
+        self.imported = bound_by(*(n for n in walk(tree) if type(n) is ast.alias))
         self.scopes = {name: _follow(owner) for name, owner in owners.items()}
         self._classes = {name for name, owner in owners.items() if isinstance(owner, ast.ClassDef)}
         self._set_from_inside = {
-            name for owner in owners.values() for name in _declared(owner) & bound_by(*owner.body)
+            name
+            for owner in owners.values()
+            for name in _declared(owner)
+            if name in bound_by(*owner.body)
         }
         self.undefined: set[tuple[str, str]] = set()
         self.unsure: set[tuple[str, str]] = set()
@@ -88,8 +92,8 @@ class _Names:
 def _declared(owner: Owner) -> set[str]:
     if isinstance(owner, ast.Module):
         return set()
-    kinds = (ast.Global, ast.Nonlocal)
-    return {name for n in own_nodes(*owner.body) if isinstance(n, kinds) for name in n.names}
+    found = [n for n in own_nodes(*owner.body) if type(n) is ast.Global or type(n) is ast.Nonlocal]
+    return {name for declaration in found for name in declaration.names}
 
 
 def _follow(owner: Owner) -> _Scope:
@@ -121,7 +125,7 @@ class _Paths:
     def _run(self, node: ast.AST | None, bound: frozenset[object]) -> frozenset[object]:
         if node is None:
             return bound
-        inline = bound_by(*(n.target for n in own_nodes(node) if isinstance(n, ast.NamedExpr)))
+        inline = bound_by(*(n.target for n in own_nodes(node) if type(n) is ast.NamedExpr))
         for name in read_by(node):
             if name not in self.scope.local:
                 self.scope.free.add(name)
@@ -148,11 +152,9 @@ class _Paths:
         if isinstance(statement, ast.Break) and self._breaks:
             self._breaks[-1].append(bound)
         call = statement.value if isinstance(statement, ast.Expr) else None
-        exits = isinstance(call, ast.Call) and ast.unparse(call.func) in (
-            "exit",
-            "sys.exit",
-            "quit",
-        )
+        function = call.func if isinstance(call, ast.Call) else None
+        name = getattr(function, "attr", None) or getattr(function, "id", None)
+        exits = function and name in _EXITS and ast.unparse(function) in _EXITS
         leaves = isinstance(statement, ast.Return | ast.Raise | ast.Break | ast.Continue)
         return None if exits or leaves else bound
 

@@ -1,6 +1,6 @@
 """`--upgrade`: edits what torch, torchvision, NumPy and Python have removed."""
 
-from ...analysis.project.index import Project
+from ...analysis.python.flow import Flow
 from . import arguments, calls, tensors
 from .autograd_functions import mend_old_functions
 from .checkpoints import allow_saved_classes
@@ -35,8 +35,8 @@ _RULES_THAT_FOLLOW_VALUES = (
 )
 
 
-def plan_upgrade(project: Project, *, follow_values: bool = True) -> Upgrade:
-    upgrade = Upgrade(project)
+def plan_upgrade(flow: Flow, *, follow_values: bool = True) -> Upgrade:
+    upgrade = Upgrade(flow)
     for rule in _RULES + (_RULES_THAT_FOLLOW_VALUES if follow_values else ()):
         rule(upgrade)
     return upgrade

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from ... import codes
-from ...analysis.project.index import Project
 from ...analysis.project.skipping import is_skipped
 from ...analysis.python import values as v
 from ...analysis.python.flow import Flow
@@ -29,9 +28,9 @@ _Node = TypeVar("_Node", bound=ast.AST)
 
 
 class Upgrade:
-    def __init__(self, project: Project) -> None:
-        self.project = project
-        self.flow = Flow(project)
+    def __init__(self, flow: Flow) -> None:
+        self.project = flow.project
+        self.flow = flow
         self.names = LibraryNames(self.flow)
         self.origins = Origins(self.flow)
         self.kinds = TensorKinds(self.names, self.origins)
