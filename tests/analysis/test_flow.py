@@ -1,5 +1,6 @@
 """`Flow` answers "what may this expression be?" by going back to where the object was made."""
 
+import ast
 import textwrap
 
 import pytest
@@ -44,3 +45,12 @@ def test_gives_every_branch():
 
 def test_follows_an_import():
     assert makers_of_asked("from other import x as y\nask(y)", other="x = SGD()\n") == {"SGD"}
+
+
+def test_follows_an_attribute_that_a_rule_has_put_on_code_of_the_user():
+    flow = Flow(Project(Tree.from_texts({"main.py": "import torch\nask(torch.optim)"})))
+    (ask,) = flow.project.mentions("ask")
+
+    made_up = ast.Attribute(ask.parent.args[0], "SGD", ast.Load())
+
+    assert flow.externals(made_up) == ["torch.optim.SGD"]

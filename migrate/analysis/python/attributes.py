@@ -20,7 +20,7 @@ from .syntax import (
 
 def own_stores(read: ast.Attribute) -> tuple[list[ast.Attribute], bool]:
     """The assignments in the same function that this read may see, and whether it sees no other."""
-    if read.attr not in scope_of(read).stored_attributes:
+    if parent(read) is None or read.attr not in scope_of(read).stored_attributes:
         return [], False
     earlier = [store for store in _stores_beside(read) if end(statement_of(store)) <= start(read)]
     certain = [at for at, store in enumerate(earlier) if dominates(statement_of(store), read)]
