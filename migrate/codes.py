@@ -115,7 +115,8 @@ SCALER_OUT_OF_REACH = _code(
     "AMP108",
     "scaler-out-of-reach",
     """This code needs the GradScaler, but has neither it nor the optimizer that it is stored on,
-    and no caller can pass one in. Give the function the optimizer as a parameter.""",
+    and no caller can pass one in. Give the function the optimizer as a parameter. If a function
+    that scales the loss is reached through `**kwargs` or `setattr`, call it by its name.""",
 )
 PRIVATE_API = _code(
     "AMP109",

@@ -7,8 +7,8 @@ from ...analysis import guesses
 from ...analysis.apex.setups import scaled_optimizers
 from ...analysis.forward.slices import slice_of
 from ...analysis.gradients.events import Act
-from ...analysis.python.modules import Scope
-from ...analysis.python.syntax import call_of, find, last_name, parent, receiver
+from ...analysis.python.modules import Scope, scope_of
+from ...analysis.python.syntax import arguments, call_of, find, last_name, parent, receiver
 from ...rules.context import Context
 from ...rules.plan import Obstacle
 
@@ -23,6 +23,28 @@ def check_nothing_is_hidden(context: Context) -> None:
                 _check_no_backward_inside(context, call)
         if context.events.scale_losses and context.events.trains(scope):
             _check_backwards_are_in_sight(context, scope)
+    _check_for_untraced_callers(context)
+
+
+def _check_for_untraced_callers(context: Context) -> None:
+    """A helper that leaves the step to its callers needs all of them to be seen."""
+    events, calls, passes = context.events, context.flow.calls, context.passes
+    helpers = [
+        each
+        for each in map(scope_of, calls.leading_to(*events.scale_losses))
+        if each.outer and Act.STEP not in events.acts_of(each)
+    ]
+    names = {each.name for each in helpers}
+    is_passed_on = "__call__" in names or any(map(calls.escapes, helpers))
+    for call in (call for scope in context.activity.scopes for call in scope.calls if helpers):
+        if (
+            isinstance(parent(call), ast.Expr)
+            and (last_name(call.func) in names or (is_passed_on and passes.callees.is_opaque(call)))
+            and not (calls.callees(call) or context.flow.externals(call.func))
+            and any(_may_be_a_loss(context, given) for given in arguments(call))
+        ):
+            message = "this may run your function that scales the loss; call that by its name"
+            raise Obstacle(codes.SCALER_OUT_OF_REACH, call, message)
 
 
 def _check_for_wrappers(context: Context) -> None:
@@ -81,3 +103,9 @@ def _may_be_tensor(context: Context, owner: ast.expr) -> bool:
     if guesses.is_loss(last_name(owner)):
         return True
     return any(map(context.passes.is_pass, slice_of(context.passes, owner).calls))
+
+
+def _may_be_a_loss(context: Context, value: ast.expr) -> bool:
+    """Unlike the numbers and tables that are given to a logger."""
+    sliced = slice_of(context.passes, value, through_detach=False)
+    return not isinstance(value, ast.Dict) and any(map(context.passes.is_pass, sliced.calls))

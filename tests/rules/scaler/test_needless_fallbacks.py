@@ -434,6 +434,48 @@ def test_the_loss_is_traced_from_an_object_that_trains_when_called(more, tmp_pat
     compare(tmp_path, STEPPER.format(more))
 
 
+HANDED_ON = """
+class Backward:
+    def __call__(self, loss, optimizer):
+        with amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+
+def function(loss, optimizer):
+    Backward()(loss, optimizer)
+
+def tune(net, opt, **kit):
+    for x in BATCHES:
+        opt.zero_grad()
+        kit["run"](mse_loss(net(x), x), opt)
+        opt.step()
+
+def main():
+    net = network()
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    net, opt = amp.initialize(net, opt, verbosity=0)
+    backward = {}
+    for x in BATCHES:
+        opt.zero_grad()
+        backward(mse_loss(net(x), x), opt)
+        opt.step()
+    tune(net, opt, run=backward)
+
+main()
+"""
+
+
+@pytest.mark.parametrize("helper", ["Backward()", "function"])
+def test_a_step_after_an_untraced_call_of_the_scaling_helper_is_not_left_plain(helper):
+    assert "AMP108" in codes_of(HANDED_ON.format(helper))
+
+
+@pytest.mark.parametrize("shown", ["mse_loss(net(x), x).item()", "{'loss': mse_loss(net(x), x)}"])
+def test_an_untraced_logger_is_not_taken_for_the_scaling_helper(shown):
+    logging = f"        opt.step()\n        LOGGER.show({shown})\n        opt.zero_grad()\n"
+    source = HANDED_ON.format("Backward()").replace("        opt.step()\n    tune(", logging + "#")
+    assert migrated({"train.py": HEAD + source}).outcomes == ["native"]
+
+
 def test_a_state_dict_that_a_library_may_call_gets_no_new_parameter():
     saver = "from timm.utils import CheckpointSaver; CheckpointSaver(amp_scaler=stepper)"
     assert migrated({"train.py": HEAD + STEPPER.format(saver)}).outcomes == ["shim"]
