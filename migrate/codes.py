@@ -373,8 +373,9 @@ PRODUCTS_NOW_HALF = _code(
     "products-now-half",
     """Apex left `einsum` in the dtype of its operands, and autocast runs it like any other matrix
     product. Where a file builds many layers from it, they are left to autocast. So is a
-    product that ran in fp32 at O2, if only some of its factors are known to be fp32. If one
-    overflows, put it under `torch.autocast(..., enabled=False)` and cast its operands to fp32.""",
+    product that ran in fp32 at O2, if only some of its factors are known to be fp32, and one in
+    TorchScript code, which O1 did not reach. If one overflows, put it, or the call of that code,
+    under `torch.autocast(..., enabled=False)` and cast its operands to fp32.""",
 )
 UNSCALED_IN_BLOCK = _code(
     "AMP222",
@@ -383,6 +384,15 @@ UNSCALED_IN_BLOCK = _code(
     divided its gradients by the loss scale all the same, so they were up to 65536 times too
     small, or more as the scale grew. The loss is now scaled like any other. If you tuned a
     learning rate or a weight with mixed precision on, check it again.""",
+)
+INPUTS_NOT_COPIED = _code(
+    "AMP223",
+    "inputs-not-copied",
+    """At O2 and O3 the model got half-precision copies of its floating inputs, in new lists and
+    dicts. It now gets the inputs themselves. So a change to one in place reaches the caller: if
+    the caller uses that input again, begin `forward` with `x = x.clone()` or `batch = dict(batch)`.
+    Inputs and weights now stay in fp32 while layers give half precision, so a check that expects
+    one dtype throughout raises: remove it.""",
 )
 OWN_AUTOCAST = _code(
     "AMP229",

@@ -132,6 +132,17 @@ class Callees:
         ops = {OPS_OF_LAYERS.get(_LAYER_PACKAGE.sub("", maker)) for maker in self.makers(call)}
         return ops.pop() if len(ops) == 1 else None
 
+    def layers_at(self, call: ast.Call, end: int) -> list[ast.Call]:
+        """What built the called layer. Of a `Sequential`, its first (0) or last (-1) one."""
+        made = [x.call for x in self._of(call) if isinstance(x, v.Returned)]
+        for each in made:
+            if each.args and last_name(each.func) == "Sequential":
+                ends = (
+                    x.call for x in self.flow.values(each.args[end]) if isinstance(x, v.Returned)
+                )
+                made += [layer for layer in ends if layer not in made]
+        return made
+
     def outside_classes(self, call: ast.Call) -> list[str] | None:
         """Those that the called object may be, or be a part of. None if it may be anything."""
         return None if self.flow.externals(call.func) else self._makers(call.func)

@@ -51,6 +51,8 @@ class Need(enum.Enum):
     """Its gradient is asked for, which a copy would not get."""
     UNSATURATED = enum.auto()
     """In half precision the sigmoid of anything above 8.3 is exactly 1."""
+    SMALL_NUMBERS = enum.auto()
+    """In half precision an epsilon of 1e-8 is 0."""
 
 
 Step = tuple[ast.AST, int | None, bool] | Need
@@ -92,7 +94,7 @@ class HalfUses:
         if isinstance(above := parent(value), ast.Subscript) and above.value is value:
             return None if is_written_into(value) else [above]
         targets = getattr(above, "targets", [])
-        if len(targets) != 1 or not isinstance(name := targets[0], ast.Name) or _updates_of(name):
+        if len(targets) != 1 or not isinstance(name := targets[0], ast.Name) or updates_of(name):
             return None
         items: dict[object, ast.Subscript] = {}
         for read in uses_of(name):
@@ -124,8 +126,12 @@ class HalfUses:
             is_cast = not was_fp32 and self.in_region(target) and self._is_in_a_tensor(target)
             if not (is_cast or self._is_wide_array(target.value)):
                 yield from self._put_into(target.value, was_fp32)
+        elif isinstance(target, ast.Name) and scope_of(target).lookup(target.id) is not scope_of(
+            target
+        ):
+            yield Need.FP32  # a global or nonlocal variable may be read at any time
         elif isinstance(target, ast.Name | ast.arg):
-            reads = [*uses_of(target), *_updates_of(target)]
+            reads = [*uses_of(target), *updates_of(target)]
             # What a region makes of it is a value of that region, and followed from there.
             yield from ((r, index, was_fp32) for r in reads if was_fp32 or not self.in_region(r))
         else:
@@ -148,14 +154,10 @@ class HalfUses:
 
     def _put_into(self, container: ast.expr, was_fp32: bool) -> Iterator[Step]:
         """Only a list or dict that the function has made itself can be followed."""
-        bindings = reaching(container) if isinstance(container, ast.Name) else []
-        is_own = all(
-            scope_of(each) is scope_of(container) and _is_new_container(assigned_value(each))
-            for each in bindings
-        )
-        yield from (
-            ((each, None, was_fp32) for each in bindings) if bindings and is_own else [Need.FP32]
-        )
+        if isinstance(container, ast.Name) and is_own_container(container):
+            yield from ((each, None, was_fp32) for each in reaching(container))
+        else:
+            yield Need.FP32
 
     def _used(self, node: ast.AST, index: int | None, was_fp32: bool) -> Iterator[Step]:
         above = parent(node)
@@ -315,6 +317,12 @@ def _is_test(node: ast.AST) -> bool:
     return is_negated or getattr(above, "test", None) is node
 
 
+def is_own_container(container: ast.expr) -> bool:
+    bindings = reaching(container) if isinstance(container, ast.Name) else []
+    own = (scope_of(each) is scope_of(container) and _holds_container(each) for each in bindings)
+    return bool(bindings) and all(own)
+
+
 def _is_new_container(value: ast.expr | None) -> bool:
     is_built = isinstance(value, ast.Call) and last_name(value.func) in _CONTAINERS
     return is_built or isinstance(value, ast.List | ast.Dict | ast.ListComp | ast.DictComp)
@@ -324,7 +332,7 @@ def _holds_container(binding: ast.AST) -> bool:
     return _is_new_container(assigned_value(binding))
 
 
-def _updates_of(binding: ast.Name | ast.arg) -> list[ast.Name]:
+def updates_of(binding: ast.Name | ast.arg) -> list[ast.Name]:
     """`total` in `total += x`, which reads it too."""
     name = binding.id if isinstance(binding, ast.Name) else binding.arg
     scope = scope_of(binding)

@@ -375,6 +375,8 @@ class Precision:
             yield from self._returned(site, index)
         if is_seen:
             return
+        if any(isinstance(each, ast.Lambda) and self.may_be_half(each.body) for each in call.args):
+            yield Half.MADE  # as from `map(lambda x: model(x), batches)`
         if passes.callees.is_opaque(call) or passes.is_module(call.func):
             owner = receiver(call)
             yield from self._computed_from([owner, *arguments(call)], may_be_lowered=True)

@@ -159,7 +159,8 @@ def is_written_into(value: ast.AST) -> bool:
     """`x` in `x[i] = y`, `x.view(-1).fill_(0)` and `out=x`. A cast would change only a copy."""
     above = parent(value)
     if isinstance(above, ast.keyword):
-        return above.arg == "out"
+        callee = last_name(getattr(parent(above), "func", above))
+        return above.arg == "out" and callee not in ("dict", "update")
     if isinstance(above, ast.Call) and above.args[:1] == [value]:
         return is_in_place(last_name(above.func))
     if not isinstance(above, ast.Subscript | ast.Attribute) or above.value is not value:

@@ -26,7 +26,7 @@ WIDENED_ON_CUDA = _names(
 )
 """CUDA autocast runs these in fp32; the CPU's leaves most of them alone."""
 
-WIDENED_ONLY_BY_APEX = _names("std var grid_sample")
+WIDENED_ONLY_BY_APEX = _names("std var grid_sample local_response_norm")
 """Apex ran these in fp32, no autocast does, and half precision changes their results."""
 
 ONE_FACTOR = _names("affine_grid cov corrcoef matrix_power matrix_exp pinv pinverse")
@@ -55,6 +55,12 @@ SHAPING = _names(
     chunk split unbind cuda to data T squeeze_ unsqueeze_ detach_ roll where values items get pop"""
 )
 """The result has the dtype of the operand, whatever that is."""
+
+VIEWS = _names(
+    """view view_as reshape flatten squeeze unsqueeze permute transpose t T narrow select chunk
+    split unbind contiguous detach data to cuda float values items get"""
+)
+"""The result may share its memory with the operand."""
 
 ELEMENTWISE = _names(
     """abs neg sign round floor ceil clamp clamp_min clamp_max clip add sub mul div add_ sub_ mul_

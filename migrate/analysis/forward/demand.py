@@ -8,7 +8,8 @@ from ..dtypes.precision import Precision
 from ..dtypes.torch_ops import FLOATING, LOWERED, MODULE_METHODS, NEED_FP32, SHAPING
 from ..facts import Facts
 from ..gradients.events import Act
-from ..python.bindings import sole_value
+from ..python.bindings import sole_value, source_of
+from ..python.flow import is_self
 from ..python.modules import Scope, scope_of
 from ..python.syntax import (
     argument,
@@ -22,6 +23,7 @@ from ..python.syntax import (
     unique,
     within,
 )
+from .generators import consumers
 from .indifference import is_indifferent
 from .passes import FP32_WORK, Effect, Kind
 from .slices import Slice, slice_of
@@ -90,6 +92,9 @@ class Demand:
         self.possible = [] if only_models else [*filter(self._may_be_a_network, calls)]
         """Unknown objects that are called for a loss or to evaluate. O1 cast what they were."""
         self.possible += [] if only_models else self.untraced
+        calls = (call for scope in facts.activity.scopes for call in scope.calls)
+        lazy = ((use, call) for call in calls for use in consumers(facts.flow, call))
+        self._deferred = [(use, call) for use, call in lazy if self.passes.is_pass(call)]
 
     def _may_be_a_network(self, call: ast.Call) -> bool:
         is_cast = self.facts.activity.casts_at(call)
@@ -144,7 +149,8 @@ class Demand:
         if any(within(call, node) for call in self.presumed):
             return self.passes.effects(node) - {Effect.UNKNOWN} | {Effect.MODEL}
         is_possible = any(within(call, node) for call in self.possible)
-        return self.passes.effects(node) | ({Effect.NETWORK} if is_possible else set())
+        later = (self.passes.effects(call) for use, call in self._deferred if within(use, node))
+        return self.passes.effects(node).union(*later, [Effect.NETWORK] if is_possible else [])
 
     def needs_casts(self, node: ast.AST) -> bool:
         effects = self.effects(node)
@@ -192,12 +198,17 @@ class Demand:
         return is_fp32 and not self._multiplies_hand_cast(node)
 
     def _multiplies_hand_cast(self, node: ast.AST) -> bool:
-        """At O2 `x.half() @ model.weight` matched. Autocast makes it match an fp32 weight."""
-        if not self.may_halve or Effect.MATMUL not in self.effects(node):
+        """`x.half() @ y` matched at O1, and at O2 if `y` was a weight. Autocast makes it match."""
+        if Effect.MATMUL not in self.effects(node):
             return False
         parts = [node]
         for part in parts:
             parts += [x for x in map(sole_value, find(ast.Name, part)) if x not in parts]
+            own = (each for each in find(ast.Attribute, part) if is_self(each.value))
+            stored = (source_of(x) for each in own for x in self.precision.own_stores(each))
+            parts += [x for x in unique(stored) if x and x not in parts and receiver(x, "half")]
         weights = (each for each in find(ast.Attribute, *parts) if not call_of(each))
         is_cast = any(receiver(call, "half") for call in find(ast.Call, *parts))
-        return is_cast and any(map(self.passes.is_part_of_model, weights))
+        return is_cast and (
+            Effect.NETWORK in self.casts or any(map(self.passes.is_part_of_model, weights))
+        )

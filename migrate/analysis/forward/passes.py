@@ -14,7 +14,7 @@ from ..dtypes.callees import callees_of
 from ..dtypes.torch_ops import LOWERED, MODULE_METHODS, NO_WEIGHTS
 from ..gradients.indirect import wrappers_of
 from ..python import values as v
-from ..python.bindings import reaching, source_of, uses_of
+from ..python.bindings import reaching, sole_value, source_of, uses_of
 from ..python.flow import Values, is_self
 from ..python.memo import Tag, Worklist, memoized
 from ..python.modules import Module, Scope, scope_of
@@ -165,14 +165,15 @@ class Passes:
     def _classify(self, call: ast.Call) -> Kind | None:
         callee = called_object(call)
         name, values = last_name(callee), self.flow.values(callee)
-        if kind := self._handed_network(call):
+        if kind := self.handed_network(call):
             return kind
         if name in MODULE_METHODS or all(isinstance(a, ast.Constant) for a in arguments(call)):
             return None
         if any(isinstance(x, v.Class | v.Super) for x in values):
             return None
+        bound = (x.call.args[0] for x in values if isinstance(x, v.Partial))
         if any(isinstance(x, v.Callable | v.Partial) for x in values):
-            return None
+            return Kind.MODEL if any(map(self.is_model, bound)) else None
         is_looked_up = isinstance(callee, ast.Call) and last_name(callee.func) == "getattr"
         holder = argument(callee, 0) if isinstance(callee, ast.Call) and is_looked_up else None
         if self.holds_model(callee) or (holder is not None and self.is_part_of_model(holder)):
@@ -216,7 +217,7 @@ class Passes:
                 return True
         return False
 
-    def _handed_network(self, call: ast.Call) -> Kind | None:
+    def handed_network(self, call: ast.Call) -> Kind | None:
         """`checkpoint(model, x)`, or a `map(model, views)` that its statement uses up."""
         name = last_name(call.func)
         if name not in _RUNNERS or len(call.args) < 2 or not self.flow.externals(call.func):
@@ -446,13 +447,15 @@ class Passes:
     @memoized
     def is_model_call(self, call: ast.Call) -> bool:
         """`model(x)` itself, whose outputs Apex cast back to fp32 at O2 and O3."""
-        callee = receiver(call, "forward") or call.func
-        return self.kind(call) is Kind.MODEL and self.holds_model(callee)
+        return self.kind(call) is Kind.MODEL and self.holds_model(called_object(call))
 
 
 def called_object(call: ast.Call) -> ast.expr:
-    """`net` in `net(x)`, `net.forward(x)` and `net.__call__(x)`."""
-    return receiver(call, "forward", "__call__") or call.func
+    """`net` in `net(x)`, `net.forward(x)` and `net.__call__(x)`, also if the method is named."""
+    method = sole_value(call.func)
+    if isinstance(method, ast.Attribute) and method.attr in ("forward", "__call__"):
+        return method.value
+    return call.func
 
 
 def is_lazy_map(call: ast.Call) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from ..facts import Facts
+from ..gradients.indirect import applied_by
 from ..python import values as v
 from ..python.flow import is_self
 from ..python.modules import Scope
@@ -25,7 +26,7 @@ from ..python.syntax import (
     statement_of,
     within,
 )
-from .passes import Kind
+from .passes import Kind, called_object
 
 _WITHOUT_GRADIENTS = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
 _NOT_STRAIGHT = Loop | Comprehension | Function | ast.Lambda | ast.Try
@@ -44,7 +45,7 @@ def mixes_grad_modes(facts: Facts, region: Sequence[ast.AST]) -> bool:
     reached = _reached(facts, calls)
     if not _clash(modes := _modes(facts, reached), modes):
         return False
-    callees = {(s.callee, is_off) for c, is_off in reached for s in facts.flow.calls.resolved(c)}
+    callees = {(f, is_off) for call, is_off in reached for f in _run_by(facts, call)}
     bodies = [(region, calls), *((f.body or f.results, _calls_in(f, off)) for f, off in callees)]
     for roots, runs in bodies:
         found = [(run[0], own) for run in runs if (own := _modes(facts, _reached(facts, [run])))]
@@ -52,6 +53,11 @@ def mixes_grad_modes(facts: Facts, region: Sequence[ast.AST]) -> bool:
             if _clash(ours, theirs) and _may_both_run(first, second, roots):
                 return True
     return False
+
+
+def _run_by(facts: Facts, call: ast.Call) -> list[Scope]:
+    """Also a function that it is handed, as `map` is."""
+    return [site.callee for site in facts.flow.calls.resolved(call)] or applied_by(facts.flow, call)
 
 
 def _calls_in(function: Scope, is_off: bool) -> list[_Run]:
@@ -62,7 +68,7 @@ def _reached(facts: Facts, runs: list[_Run]) -> list[_Run]:
     entered: set[tuple[Scope, bool]] = set()
     pending = list(runs)
     for call, is_off in pending:
-        for callee in (site.callee for site in facts.flow.calls.resolved(call)):
+        for callee in _run_by(facts, call):
             if (callee, is_off) not in entered:
                 entered.add((callee, is_off))
                 pending += _calls_in(callee, is_off)
@@ -95,10 +101,12 @@ def _network(facts: Facts, call: ast.Call) -> object:
     passes, owner = facts.passes, receiver(call)
     kind = passes.kind(call)
     is_layer = owner is not None and is_self(owner) and not facts.flow.calls.resolved(call)
-    if kind in (Kind.MODEL, Kind.NETWORK) or is_layer:
-        values = facts.flow.values(call.func)
+    is_mapped = last_name(call.func) == "map" and any(map(passes.is_module, call.args[:1]))
+    if kind in (Kind.MODEL, Kind.NETWORK) or is_layer or is_mapped:
+        callee = call.args[0] if is_mapped or passes.handed_network(call) else called_object(call)
+        values = facts.flow.values(callee)
         made = frozenset(x for x in values if isinstance(x, v.Returned | v.Instance))
-        return made or last_name(call.func)
+        return made or last_name(callee)
     return None
 
 

@@ -201,7 +201,10 @@ class Events:
         elif call in self.scale_losses:
             yield Event(Act.BACKWARD, call, self.slots(*scaled_optimizers(call)) or self.everything)
         elif call in self.setup.step_calls:
-            yield Event(Act.STEP, call, self.slots(self.setup.step_calls[call].value))
+            slots = self.slots(self.setup.step_calls[call].value)
+            if self.owners.runs_code_before_unscaling(slots):
+                yield Event(Act.READ, call, slots)
+            yield Event(Act.STEP, call, slots)
         elif name == "zero_grad" and owner is not None and self.slots(owner):
             yield Event(Act.ZERO, call, self.slots(owner))
         elif not name.endswith("grad") and self.passes.is_backward(call):

@@ -10,12 +10,13 @@ from ..python import values as v
 from ..python.bindings import reaching, source_of
 from ..python.grouping import joined
 from ..python.modules import Scope, scope_of
-from ..python.syntax import argument, arguments, dotted, find, receiver, root_name, unique
+from ..python.syntax import argument, arguments, constant, dotted, find, receiver, root_name, unique
 from . import libraries
 from .origins import makers_of
 
 Slots = frozenset[int]
 """Optimizers by number. Those that one expression may be, by different paths, share a number."""
+_STEP_HOOKS = ("register_step_pre_hook", "register_optimizer_step_pre_hook")
 
 
 class Owners:
@@ -73,6 +74,19 @@ class Owners:
         optimizers = (o for slot in slots for o in self.optimizers[slot])
         return model is not None and all(
             self.setup.optimizers.holds_exactly(optimizer, model) for optimizer in optimizers
+        )
+
+    def runs_code_before_unscaling(self, slots: Slots) -> bool:
+        """With `fused=True` the kernel unscales, after a hook or a subclass's `step` has run."""
+        optimizers = [each for slot in slots for each in self.optimizers[slot]]
+        kinds = [x.node for o in optimizers for x in o.identity if isinstance(x, v.Instance)]
+        calls = [call for o in optimizers for call in self.setup.optimizers.constructions(o)]
+        for init in filter(None, (self.flow.classes.method(kind, "__init__") for kind in kinds)):
+            calls += init.calls
+        options = filter(None, (argument(call, None, "fused") for call in calls))
+        return any(constant(option) not in (False, None) for option in options) and (
+            any(self.flow.classes.method(kind, "step") for kind in kinds)
+            or any(map(self.flow.project.files_with, _STEP_HOOKS))
         )
 
     def may_be_foreign(self, optimizer: ast.expr) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from ... import codes
 from .. import guesses
-from ..forward.slices import slice_of
 from ..gradients.escapes import Escape
 from ..gradients.events import Act, Event, Slots
 from ..gradients.order import Order
@@ -16,7 +15,6 @@ from ..python.modules import scope_of
 from ..python.syntax import (
     argument,
     arguments,
-    branches,
     constant,
     dotted,
     last_name,
@@ -27,6 +25,7 @@ from ..python.syntax import (
 )
 from .bare_backwards import BareBackwards
 from .early_readers import is_simple, sites_of, unscaled_block
+from .idle_optimizers import may_be_idle
 from .mixed_scales import check_zeroing, preset_gradients, stray_gradients
 from .possible_readers import check_handlers, sort_possible_reader
 
@@ -176,23 +175,8 @@ class _Sorter:
             found = {g for e in twins for slot in e.slots for g in self.outcome.gradients(e, slot)}
             if found != {Grads.NONE}:
                 plan.steps.append(event)
-                if Grads.NONE in found or self._may_be_idle(event, plan):
+                if Grads.NONE in found or may_be_idle(self.events, event, plan.backwards):
                     plan.guarded.append(event.node)
-
-    def _may_be_idle(self, step: Event, plan: Schedule) -> bool:
-        """One loss for several optimizers may leave out some of their models."""
-        for backward in (e for e in plan.backwards if step.slots < e.slots):
-            assert isinstance(backward.node, ast.Call)
-            loss = argument(backward.node, 0, "loss") or backward.node
-            calls = slice_of(self.events.passes, loss).calls
-            always = [c.func for c in calls if set(branches(c)) <= set(branches(backward.node))]
-            trains = self.events.setup.optimizers.trains
-            owned = [(s, o) for s in backward.slots for o in self.events.optimizers[s]]
-            for surely in (False, True):
-                fed = {s for s, o in owned if any(trains(o, model, surely) for model in always)}
-                if fed and not step.slots & fed:
-                    return True
-        return False
 
     def _sort_readers(self, plan: Schedule) -> None:
         for event in self.order.of(Act.READ):

@@ -16,6 +16,7 @@ from ...analysis.schedule.sorting import Schedule
 from ..casts import fp32_products, op_differences
 from ..casts.bce import run_bce_in_fp32
 from ..casts.custom_functions import restore_casts_in_backward
+from ..casts.epsilons import widen_before_epsilons
 from ..casts.exits import widen_exits, widen_model_outputs
 from ..casts.explicit_fp32 import keep_explicit_fp32
 from ..casts.float64_inputs import narrow_float64_inputs
@@ -23,6 +24,8 @@ from ..casts.hand_cast import HandCastWidener, hand_cast
 from ..casts.masks import limit_masks
 from ..casts.own_blocks import note_questions_about_autocast, serve_own_blocks
 from ..casts.strict_writes import match_strict_writes
+from ..casts.torchscript import note_scripted_products
+from ..casts.uncast_inputs import note_uncast_inputs
 from ..casts.widening import Widener
 from ..context import Context
 from ..plan import Obstacle
@@ -83,6 +86,7 @@ def plan_autocast(context: Context, schedule: Schedule | None, home: Home | None
     note_questions_about_autocast(context, coverage)
     if halves_weights:
         keep_explicit_fp32(context, widener.precision, coverage)
+        note_uncast_inputs(context, widener.precision)
     plan_weights(context, coverage)
 
 
@@ -93,8 +97,11 @@ def _restore_casts(
     was_o1 = any("O1" in i.levels for i in context.setup.initializes)
     if was_o1:
         op_differences.widen_operands(context, widener, coverage)
+        op_differences.note_response_norms(context)
+        widen_before_epsilons(context, widener, coverage)
     if any("O1" in i.levels and not i.halves_weights for i in context.setup.initializes):
         fp32_products.keep_fp32_products(context, widener, coverage)
+        note_scripted_products(context, coverage)
     run_bce_in_fp32(context, widener, coverage)
     serve_own_blocks(context, widener, coverage)
     widen_exits(context, widener, coverage, loss_calls)

@@ -9,6 +9,7 @@ from ... import codes
 from ...analysis.apex.names import apex_aliases
 from ...analysis.forward.coverage import Coverage
 from ...analysis.forward.demand import Demand
+from ...analysis.forward.generators import runs_too_late
 from ...analysis.forward.own_autocast import chosen_manager, own_autocast
 from ...analysis.forward.passes import Effect, Kind
 from ...analysis.forward.weight_cache import mixes_grad_modes
@@ -385,7 +386,7 @@ class Regions:
                 )
                 if (
                     (cast or call in self.demand.presumed)
-                    and self.coverage.is_outside(call)
+                    and (self.coverage.is_outside(call) or runs_too_late(self.coverage, call))
                     and self.context.activity.covers(call)
                 ):
                     if any(

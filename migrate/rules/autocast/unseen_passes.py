@@ -9,9 +9,11 @@ from ...analysis import guesses
 from ...analysis.dtypes.callees import is_known_package
 from ...analysis.forward.coverage import Coverage
 from ...analysis.forward.demand import Demand
+from ...analysis.forward.generators import runs_too_late
 from ...analysis.forward.passes import Effect, Kind, called_object, is_lazy_map
 from ...analysis.forward.untraced_passes import is_looked_up, is_untraced
 from ...analysis.python import values as v
+from ...analysis.python.bindings import reads_of_result
 from ...analysis.python.modules import Scope, scope_of, text_of
 from ...analysis.python.syntax import (
     Function,
@@ -26,6 +28,12 @@ from ...analysis.python.syntax import (
 from ..context import Context
 
 _MAX_NOTES = 5
+_RUNNERS = frozenset(
+    {"jacobian", "hessian", "jvp", "vjp", "hvp", "vhp", "jacrev", "jacfwd", "update_bn"}
+    | {"map", "starmap", "tree_map", "submit"}
+)
+"""Functions of torch and of Python that call what they are given."""
+_IMPLICIT = ("__getitem__", "__iter__", "__next__")
 
 _Found = Iterator[tuple[ast.AST, str]]
 
@@ -34,6 +42,8 @@ def note_unseen_passes(context: Context, coverage: Coverage, demand: Demand) -> 
     found = [
         *_left_out(context, coverage, demand),
         *_run_by_outside_code(context, coverage),
+        *_untraced(context, coverage, demand),
+        *_run_without_a_call(context, coverage),
         *_inherited(context),
         *_never_seen_called(context),
         *_never_run(context, coverage),
@@ -64,6 +74,8 @@ def _left_out_in(context: Context, coverage: Coverage, demand: Demand, scope: Sc
         is_opened = any(s.callee in coverage.opened for s in context.flow.calls.callees(call))
         if is_lazy_map(call) and call.args and passes.is_model(call.args[0]):
             yield call, "`map` runs the model later, in fp32; make a list of its results"
+        elif was_cast and runs_too_late(coverage, call) and not coverage.is_exempt(call):
+            yield call, "this generator runs the model later, in fp32; make a list of its results"
         elif was_cast and not is_opened and coverage.is_outside(call):
             yield call, "this pass could not be put under autocast, so it now runs in fp32"
         elif call in demand.untraced and not (
@@ -72,22 +84,67 @@ def _left_out_in(context: Context, coverage: Coverage, demand: Demand, scope: Sc
             yield call, f"if `{text_of(call.func)}` is a network that Apex cast, it is now in fp32"
 
 
+def _untraced(context: Context, coverage: Coverage, demand: Demand) -> _Found:
+    """Nothing shows that it is a network, but it is called like one and gives a tensor."""
+    passes = context.passes
+    for scope in context.activity.scopes if Effect.NETWORK in demand.casts else ():
+        for call in filter(context.activity.casts_at, scope.calls):
+            is_handled = call in demand.untraced or coverage.may_be_cast(call)
+            if is_handled or coverage.is_exempt(call) or not is_untraced(passes, call):
+                continue
+            # A writer or a meter has an `add` too.
+            methods = {last_name(parent(each) or each) for each in reads_of_result(call)}
+            is_tensor = context.tensors.is_tensor(call) and "add" not in methods
+            if is_tensor and not passes.callees.is_from_a_library(call):
+                yield (
+                    call,
+                    f"if `{text_of(call.func)}` is a network that Apex cast, it is now in fp32",
+                )
+                break
+
+
 def _run_by_outside_code(context: Context, coverage: Coverage) -> _Found:
     for call in (c for scope in context.activity.scopes for c in scope.calls):
         names, name = context.flow.externals(call.func), last_name(call.func)
         is_outside = any(not each.startswith(("torch.", "builtins.")) for each in names)
         is_by_name = is_looked_up(call) and is_untraced(context.passes, call)
-        may_run = is_by_name or (
-            is_outside and (guesses.sounds_like_evaluation(name) or _gives_result(context, call))
+        is_chain = name == "Sequential" and context.passes.casts_only_models
+        is_runner = (is_chain or name in _RUNNERS) and not context.flow.calls.resolved(call)
+        may_run = (
+            is_by_name
+            or is_runner
+            or (
+                is_outside
+                and (guesses.sounds_like_evaluation(name) or _gives_result(context, call))
+            )
         )
         if (
             may_run
             and context.activity.casts_at(call)
             and not coverage.in_region(call)
-            and any(dotted(given) and context.passes.is_model(given) for given in arguments(call))
+            and any(_runs_the_model(context, given) for given in filter(dotted, arguments(call)))
+            and not (is_lazy_map(call) and context.passes.is_model(call.args[0]))
         ):
             why = "this function is looked up" if is_by_name else f"`{name}` is outside the project"
             yield call, f"{why}; if it runs the model, that is now in fp32"
+
+
+def _runs_the_model(context: Context, given: ast.expr) -> bool:
+    """A function gets a block of its own, which a lambda has no room for."""
+    passes = context.passes
+    functions = (x.node for x in context.flow.values(given) if isinstance(x, v.Callable))
+    bodies = (each.body for each in functions if isinstance(each, ast.Lambda))
+    return passes.is_model(given) or any(Effect.MODEL in passes.effects(each) for each in bodies)
+
+
+def _run_without_a_call(context: Context, coverage: Coverage) -> _Found:
+    """By a property, or by a special method such as a data set's `__getitem__`."""
+    for scope in (each for module in context.program.own_modules for each in module.scopes):
+        is_property = isinstance(scope.node, Function) and "property" in decorator_names(scope.node)
+        if (is_property or scope.name in _IMPLICIT) and not context.passes.is_of_a_network(scope):
+            runs = (call for call in scope.calls if context.passes.is_model_call(call))
+            for call in islice((each for each in runs if not coverage.may_be_cast(each)), 1):
+                yield call, f"unless `{scope.name}` is used under autocast, this is now in fp32"
 
 
 def _inherited(context: Context) -> _Found:

@@ -4,11 +4,11 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from ...analysis.dtypes.half_uses import FILLERS, HalfUses
+from ...analysis.dtypes.half_uses import FILLERS, HalfUses, is_own_container
 from ...analysis.dtypes.torch_ops import SHAPING
 from ...analysis.forward.coverage import Coverage
-from ...analysis.forward.passes import Kind
-from ...analysis.python.bindings import assigned_value, reaching, source_of, uses_of
+from ...analysis.forward.passes import Kind, called_object
+from ...analysis.python.bindings import assigned_value, reaching, sole_value, source_of, uses_of
 from ...analysis.python.memo import Worklist
 from ...analysis.python.modules import Scope, place, scope_of
 from ...analysis.python.syntax import (
@@ -23,7 +23,7 @@ from ...analysis.python.syntax import (
     targets_in,
     walk_local,
 )
-from ...analysis.python.values import Value
+from ...analysis.python.values import Partial, Value
 from ..context import Context
 from .widening import Widener
 
@@ -49,7 +49,10 @@ def _model_calls(context: Context) -> list[ast.Call]:
     calls = [call for scope in activity.scopes for call in scope.calls if activity.covers(call)]
     found = []
     for call in calls:
-        if passes.is_model_call(call) and passes.is_model(receiver(call, "forward") or call.func):
+        is_handed = passes.handed_network(call) is Kind.MODEL
+        network = call.args[0] if is_handed else called_object(call)
+        bound = (x.call.args[0] for x in context.flow.values(network) if isinstance(x, Partial))
+        if passes.kind(call) is Kind.MODEL and any(map(passes.is_model, [network, *bound])):
             found.append(call)
         elif passes.is_model_call(call):
             inner = (c for site in context.flow.calls.resolved(call) for c in site.callee.calls)
@@ -77,6 +80,7 @@ def widen_exits(
     # A `.float()` as the value leaves saves a helper at a `.cpu()` that also gets other values.
     plain_uses = uses if widener.casts_before_cpu else follow(widener.takes_plain_cast)
     leaving = {each for region in coverage.regions for each in _results(context, region, criteria)}
+    leaving.update(_left_behind(context, coverage, criteria))
     for value in sorted(leaving | set(_taken_from_objects(context, coverage)), key=_finish):
         if value in leaving or widener.precision.takes_half_out_of_object(value):
             early = _needing_fp32(widener, plain_uses, value)
@@ -194,6 +198,36 @@ def _results(context: Context, region: ast.AST, criteria: set[Value]) -> Iterato
             yield from (item for given in arguments(node) for item in _items(given))
 
 
+def _left_behind(context: Context, coverage: Coverage, criteria: set[Value]) -> Iterator[ast.expr]:
+    """What a function that a region calls keeps of its pass, other than by returning it."""
+    passes = context.passes
+    for function in (each for each in context.activity.scopes if each not in coverage.opened):
+        if passes.is_of_a_network(function) or not any(map(passes.is_pass, function.calls)):
+            continue
+        statements = (each for each in function.calls if isinstance(parent(each), ast.Expr))
+        takers = (c for c in statements if not _is_filler(c) and _takes_away(context, c, criteria))
+        others = (c for c in takers if not passes.is_part_of_model(c.func))
+        given = (item for call in others for each in arguments(call) for item in _items(each))
+        for value in filter(coverage.may_be_cast, [*_kept_by(function), *given]):
+            if context.tensors.is_floating(value) or _is_an_output(context, value):
+                yield value
+
+
+def _is_an_output(context: Context, value: ast.expr) -> bool:
+    """The result of a network, a part or a view of that, or a sum with it."""
+    pending = [value]
+    for current in (_viewed(context, each) for each in pending):
+        kind = context.passes.kind(current) if isinstance(current, ast.Call) else None
+        if kind is Kind.MODEL or (
+            kind is Kind.NETWORK and context.passes.surely_runs_network(current)
+        ):
+            return True
+        sources = map(source_of, reaching(current) if isinstance(current, ast.Name) else ())
+        sides = (current.left, current.right) if isinstance(current, ast.BinOp) else ()
+        pending += [each for each in (*sources, *sides) if each and each not in pending]
+    return False
+
+
 def _takes_away(context: Context, call: ast.Call, criteria: set[Value]) -> bool:
     passes = context.passes
     if not criteria.isdisjoint(context.flow.values(call.func)):
@@ -202,7 +236,7 @@ def _takes_away(context: Context, call: ast.Call, criteria: set[Value]) -> bool:
         return False
     if passes.callees.in_project(call):  # called for its effect, it may keep what it is given
         return isinstance(parent(call), ast.Expr)
-    is_stored = isinstance(parent(call), ast.Expr) and last_name(call.func) in {*FILLERS, "setattr"}
+    is_stored = isinstance(parent(call), ast.Expr) and _is_filler(call)
     is_saved = "torch.save" in context.flow.externals(call.func)
     return is_stored or is_saved or passes.callees.is_opaque(call)
 
@@ -220,14 +254,41 @@ def _items(value: ast.expr) -> Iterator[ast.expr]:
         yield value
 
 
-def _kept_by(hook: Scope) -> Iterator[ast.expr]:
-    for node in find(ast.AST, *(hook.body or hook.results)):
+def _kept_by(function: Scope) -> Iterator[ast.expr]:
+    """What it puts anywhere but into its own variables, lists and dicts."""
+    for node in find(ast.AST, *(function.body or function.results)):
         if isinstance(node, ast.Assign | ast.AugAssign):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            if not (isinstance(target, ast.Name) and hook.lookup(target.id) is hook):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            if any(map(_outlasts_the_call, targets)):
                 yield from _items(node.value)
-        elif isinstance(node, ast.Call) and last_name(node.func) in {*FILLERS, "setattr"}:
-            yield from (item for given in node.args[-1:] for item in _items(given))
+        elif isinstance(node, ast.Call) and _is_filler(node):
+            owner = receiver(node)
+            if owner is None or not _is_made_here(owner):
+                yield from (item for given in _put_in(node) for item in _items(given))
+
+
+def _outlasts_the_call(target: ast.expr) -> bool:
+    if isinstance(target, ast.Name):
+        return scope_of(target).lookup(target.id) is not scope_of(target)
+    if isinstance(target, ast.Tuple | ast.List):
+        return any(map(_outlasts_the_call, target.elts))
+    return not (isinstance(target, ast.Subscript) and _is_made_here(target.value))
+
+
+def _is_made_here(holder: ast.expr) -> bool:
+    """A new list, dict or array."""
+    root = root_name(holder) or holder
+    made = sole_value(root)
+    is_array = isinstance(made, ast.Call) and last_name(made.func) in ("zeros", "ones", "empty")
+    return is_array or is_own_container(holder)
+
+
+def _is_filler(call: ast.Call) -> bool:
+    return last_name(call.func) in {*FILLERS, "setattr"}
+
+
+def _put_in(filler: ast.Call) -> list[ast.expr]:
+    return arguments(filler) if receiver(filler, "update") else filler.args[-1:]
 
 
 def _taken_from_objects(context: Context, coverage: Coverage) -> Iterator[ast.expr]:

@@ -46,6 +46,17 @@ def widen_operands(context: Context, widener: Widener, coverage: Coverage) -> No
             widener.widen(operand, is_tensor=True)
 
 
+def note_response_norms(context: Context) -> None:
+    """The layer squares its input. It is mostly in a `Sequential`, with no call to cast at."""
+    for call in context.program.calls_named("LocalResponseNorm"):
+        if context.passes.callees.is_torch_op(call) and call not in context.unused_classes:
+            message = (
+                "this layer ran in fp32 at O1; in half precision it overflows on inputs above 255,"
+                " so give it `.float()` ones"
+            )
+            context.plan.note(codes.HALF_OUTPUTS, call, message)
+
+
 def _is_surely_torchs(context: Context, call: ast.Call) -> bool:
     """NumPy's arrays have `std` and `sum` too, with other keywords."""
     has_keyword = any(each.arg in ("dim", "keepdim", "unbiased") for each in call.keywords)

@@ -46,7 +46,12 @@ def match_strict_writes(context: Context, precision: Precision) -> None:
         has_half = halves_weights and any(map(precision.may_be_half, (target, value)))
         if not (precision.casts.may_be_cast(write) and (is_changed or has_half)):
             continue
-        if not _takes_a_number(write, value) or _is_tensor(context, precision, value):
+        is_tensor = not _takes_a_number(write, value) or _is_tensor(context, precision, value)
+        if not dotted(target):
+            if is_tensor:
+                message = "if this now differs in dtype from the tensor that it joins, cast it"
+                context.plan.note(codes.HALF_OUTPUTS, value, message)
+        elif is_tensor:
             context.edits.call_method(value, f".to({text_of(target)}.dtype)")
             message = "the value is now cast to the dtype of the tensor that it is written into"
             context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", write, message)
@@ -70,7 +75,8 @@ def _strict_writes(
         for call in scope.calls:
             place = MERGING.get(last_name(call.func).rstrip("_"))
             target = callees.operand_of(call) if place is not None else None
-            if target and dotted(like := _made_like(target)) and callees.is_torch_op(call):
+            if target and callees.is_torch_op(call):
+                like = _made_like(target)
                 others = [each for each in call.args if each is not target]
                 count = 2 if last_name(call.func).startswith("lerp") else 1  # its weight too
                 yield from ((call, like, each) for each in tensors_among(others[place:][:count]))

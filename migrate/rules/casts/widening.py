@@ -10,7 +10,7 @@ from ...analysis.dtypes.tensors import is_written_into
 from ...analysis.forward.coverage import Coverage
 from ...analysis.project.skipping import is_skipped
 from ...analysis.python.modules import module_of, text_of
-from ...analysis.python.syntax import statement_of
+from ...analysis.python.syntax import dotted, statement_of
 from ..context import Context
 from ..shared_functions import define
 
@@ -74,6 +74,8 @@ class Widener:
             context.edits.after(statement_of(value), f"{value.id} = {cast}")
         elif is_plain:
             context.edits.call_method(value, ".float()")
+        elif isinstance(value, ast.Call) and dotted(value.func) == "map":
+            context.edits.replace(value, f"map({function}, ", value, ")")
         elif isinstance(value, ast.Tuple) and not text_of(value).startswith("("):
             context.edits.replace(value, f"{function}((", value, "))")
         else:
