@@ -105,6 +105,21 @@ def test_separate_projects_give_the_same_result_side_by_side(tmp_path):
     assert patch.count(b"+++ ") == 8
 
 
+def test_small_projects_share_workers_and_none_is_lost(tmp_path, monkeypatch):
+    write_files(tmp_path, {f"project_{number}/train.py": TRAIN for number in range(7)})
+    checked = engine.run._checked
+
+    def checked_and_signed(*arguments):
+        (tmp_path / f"{os.getpid()}.worker").touch()
+        return checked(*arguments)
+
+    monkeypatch.setattr(engine.run, "can_fork", lambda: True)
+    monkeypatch.setattr(engine.run, "_FEWEST_BATCHES", 2)
+    monkeypatch.setattr(engine.run, "_checked", checked_and_signed)
+    assert len(engine.migrate(*find_trees([tmp_path]), Options(), may_fork=True).changes) == 7
+    assert len(list(tmp_path.glob("*.worker"))) == 3
+
+
 def test_a_worker_that_dies_costs_nothing(tmp_path, monkeypatch):
     write_files(tmp_path, {f"{name}/train.py": TRAIN for name in "abc"})
     parent, checked = os.getpid(), engine.run._checked
