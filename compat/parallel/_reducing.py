@@ -32,6 +32,7 @@ class GradientReducer:
         self._module = module
         self._reduction = reduction
         self._synchronizes = True
+        self._was_called = self._is_spent = False
         self._layout: list[object] = []
         self._buckets: list[list[Tensor]] = []
         self._accumulators: list[object] = []
@@ -43,6 +44,7 @@ class GradientReducer:
 
     def before_forward(self, synchronizes: bool) -> None:
         self._synchronizes = synchronizes
+        self._was_called, self._is_spent = True, False
         self._follow_the_parameters()
 
     def after_forward(self, outputs: object) -> None:
@@ -56,10 +58,16 @@ class GradientReducer:
             return None
         running = self._running()
         if running is None or running.is_over:
+            if self._is_spent:
+                return None
             running = _Pass(self._buckets, self._reduction)
             self._running = weakref.ref(running)
             torch.autograd.Variable._execution_engine.queue_callback(running.finish)
         return running
+
+    def note_a_gradient(self) -> None:
+        """With `delay_allreduce`, Apex reduced only the first pass after each call."""
+        self._is_spent = self._was_called and not self._reduction.overlaps
 
     def _follow_the_parameters(self) -> None:
         """Scripts unfreeze, add and cast parameters after wrapping."""
@@ -86,6 +94,7 @@ def _begin(reference: weakref.ref[GradientReducer], grads: object) -> None:
 
 def _accumulated(reference: weakref.ref[GradientReducer], bucket: int, param: Tensor) -> None:
     if (reducer := reference()) and (running := reducer.running_pass()):
+        reducer.note_a_gradient()
         running.note(bucket, param)
 
 

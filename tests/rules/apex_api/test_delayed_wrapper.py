@@ -76,11 +76,13 @@ os._exit(0) if rank else os.wait()
 """
 
 
-def test_two_ranks_get_the_gradients_that_apex_gave_them(tmp_path):
+@pytest.mark.parametrize("on_shim", [False, True])
+def test_two_ranks_get_the_gradients_that_apex_gave_them(tmp_path, on_shim):
     result = migrated({"train.py": PROGRAM})
     assert result.outcomes == ["native"]
     assert "ampmigrate" not in result.texts["train.py"]
-    printed = run_program(write_files(tmp_path, result.texts), emulate_cuda=True)
+    folder = write_files(tmp_path, {"train.py": PROGRAM} if on_shim else result.texts)
+    printed = run_program(folder, emulate_cuda=True, redirect_apex=on_shim)
     seen = {(rank, name): value for rank, name, value in map(json.loads, printed.splitlines())}
     for rank in range(2):
         assert {name: value for (own, name), value in seen.items() if own == rank} == {
