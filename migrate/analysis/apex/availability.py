@@ -212,8 +212,8 @@ class Availability:
         if not isinstance(node, ast.Call):
             return False
         if last_name(node.func) == "is_apex_available":  # of transformers, and of its many copies
-            bodies = [s for site in self.flow.calls.resolved(node) for s in site.callee.body]
-            return "ampmigrate" not in map(constant, find(ast.Constant, *bodies))
+            homes = (site.callee.module for site in self.flow.calls.resolved(node))
+            return not any("ampmigrate" in home.source.text for home in homes)
         if len(node.args) != 1 or not _names_apex(node.args[0]):
             return False
         inner = [call for site in self.flow.calls.resolved(node) for call in site.callee.calls]

@@ -30,8 +30,9 @@ def _is_named_after_apex(name: str) -> bool:
     return bool(_NAMED_AFTER_APEX.search(name)) and not is_apex(name)
 
 
-def is_timms(flow: Flow, built: ast.Call) -> bool:
-    return all(map(_TIMMS_SCALER.fullmatch, flow.externals(built.func)))
+def is_timms(flow: Flow, scaler_class: ast.expr) -> bool:
+    names = flow.externals(scaler_class)
+    return bool(names) and all(map(_TIMMS_SCALER.fullmatch, names))
 
 
 def runs_timms_scaler(flow: Flow, call: ast.Call) -> bool:

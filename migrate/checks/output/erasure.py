@@ -218,7 +218,7 @@ class _Input:
     def _only_serves_apex(self, statement: ast.stmt) -> bool:
         """It is about whether Apex is there, or sets a variable that only Apex's call read."""
         if isinstance(statement, ast.Import | ast.ImportFrom):
-            return self.apex.asks(statement)
+            return self.apex.asks(statement) or "ApexScaler" in words_in(statement)
         if isinstance(statement, ast.FunctionDef):
             return statement.name in self.apex.questions and statement.name not in self._new_words
         if not isinstance(statement, ast.Assign):

@@ -170,8 +170,11 @@ class Counterparts:
         setups = [fate.setup for fate in self.fates]
         if reason := why_not_torch_ddp(self.project, use, setups):
             raise NotTheSame(reason)
-        if use.call and (reason := parameter_outside_forward(self.flow, use.call, setups)):
-            raise NotTheSame(reason)
+        has_twin = use.call and has_strict_twin(self.flow, use.call)
+        # That only troubles the search for unused parameters, which the project does without.
+        outside = use.call and parameter_outside_forward(self.flow, use.call, setups)
+        if outside and not has_twin:
+            raise NotTheSame(outside)
         if use.call and (thaw := thawed_after(self.flow, use.call)):
             raise NotTheSame(
                 f"parameters may be unfrozen after the wrapping, at {self.project.describe(thaw)},"
@@ -183,8 +186,8 @@ class Counterparts:
         # checkpointing, so there it is only given where Apex's was asked for.
         delay = made.given.get("delay_allreduce", ast.Constant(False))
         checkpoints = list(reentrant_checkpoints(self.project))
-        is_needless = checkpoints or (use.call and has_strict_twin(self.flow, use.call))
-        allows_unused = not is_needless or constant(delay) is not False
+        is_wanted = not (checkpoints or has_twin) or constant(delay) is not False
+        allows_unused = is_wanted and not outside
         made.remark = ", which leaves each rank its own buffers, as Apex's did"
         if allows_unused:
             made.added.append(("find_unused_parameters=True",))

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from ... import codes
 from ...analysis.apex.outside_users import is_timms, outside_users, runs_timms_scaler
-from ...analysis.python.bindings import reaching
+from ...analysis.python.bindings import reaching, read_at
 from ...analysis.python.modules import bound_name, module_of, scope_of
 from ...analysis.python.syntax import argument, parent, unparse
 from ..context import Context
@@ -17,7 +17,7 @@ _NATIVE = "NativeScaler"
 def replace_library_scalers(context: Context) -> None:
     users = outside_users(context.setup)
     for built in users:
-        if not (is_timms(context.flow, built) and _native_one_does_the_same(context)):
+        if not (is_timms(context.flow, built.func) and _native_one_does_the_same(context)):
             _give_up(built)
         _replace(context, built, users)
         message = (
@@ -51,12 +51,14 @@ def _replace(context: Context, built: ast.Call, users: list[ast.Call]) -> None:
     if not set(module_of(built).mentions(bound_name(alias))) <= {each.func for each in users}:
         _give_up(built)  # A test of its class would change its answer.
     edits.replace(name, _NATIVE)
-    if any(each.name == _NATIVE and not each.asname for each in statement.names):
-        edits.remove_item(statement.names, alias, alias is statement.names[-1])
-    elif scope_of(built).lookup(_NATIVE):
-        _give_up(built)
-    else:
+    if not scope_of(built).lookup(_NATIVE):
         edits.replace(alias, _NATIVE)
+    elif not is_timms(context.flow, read_at(_NATIVE, built)):
+        _give_up(built)
+    elif statement.names == [alias]:
+        edits.remove(statement)
+    else:
+        edits.remove_item(statement.names, alias, alias is statement.names[-1])
 
 
 def _give_up(built: ast.Call) -> NoReturn:

@@ -130,3 +130,27 @@ def test_amp_stays_in_a_container_that_is_saved_whole(tmp_path):
     done = migrated({"train.py": script.replace("opt.step()", f"opt.step()\n    {saving}")})
 
     assert "loss_scaler0" in run_program(write_files(tmp_path, done.texts), emulate_cuda=True)
+
+
+ASKING = """
+try:
+    from apex import amp
+    _found = True
+except ImportError:
+    _found = False
+
+def is_apex_available():
+    return _found
+
+def start(net, opt):
+    if not is_apex_available():
+        raise ImportError("no mixed precision")
+    return amp.initialize(net, opt)
+"""
+
+
+def test_a_question_that_is_now_about_the_shim_is_not_answered_again():
+    text = migrated({"a.py": ASKING}, strategy="shim").texts["a.py"]
+
+    assert "if not is_apex_available():" in text
+    assert migrated({"a.py": text}).texts["a.py"] == text

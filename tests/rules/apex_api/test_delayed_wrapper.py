@@ -167,3 +167,35 @@ def test_a_class_that_another_file_tests_for_stays_one_class():
     other += "isinstance(train.net, parallel.DistributedDataParallel)\n"
     texts = migrated({"train.py": PROGRAM, "other.py": other}).texts
     assert all("ampmigrate.compat" in text for text in texts.values())
+
+
+WITH_ITS_OWN_FALLBACK = """\
+if "TORCH" in os.environ:
+    net = nn.parallel.DistributedDataParallel(net)
+else:
+    net = DDP(net, delay_allreduce=True)
+x = torch.full((1, 1), 1.0 + rank).cuda()
+for _ in range(2):
+    optimizer.zero_grad()
+    loss = net(x).float().sum() + (net.module.left.weight * x * 2).sum()
+    with amp.scale_loss(loss, optimizer) as scaled:
+        scaled.backward()
+    optimizer.step()
+    report("gradients", gradients())
+dist.barrier()
+if rank == 0:
+    os.wait()
+os._exit(0)
+"""
+
+
+def test_torchs_serves_a_parameter_outside_forward_where_the_project_uses_it_too(tmp_path):
+    start = PROGRAM.partition("net = DDP(")[0].replace(
+        "Net().cuda()", "Net().cuda()\ndel net.right, net.idle"
+    )
+    text = migrated({"train.py": start + WITH_ITS_OWN_FALLBACK}).texts["train.py"]
+
+    printed = run_program(write_files(tmp_path, {"train.py": text}), emulate_cuda=True)
+
+    assert "Delayed" not in text
+    assert [json.loads(line)[2] for line in printed.splitlines()] == [[1.5, 3.0]] * 4

@@ -68,6 +68,12 @@ def main(mode):
 
 main(sys.argv[1])
 """
+GUARDED = """\
+try:
+    from apex import amp
+    from timm.utils import ApexScaler
+except ImportError:
+    pass"""
 CHOICE = "caster = torch.cuda.amp.autocast"
 
 
@@ -119,12 +125,16 @@ def test_apexs_branch_takes_the_native_scaler_and_autocast(mode, dtype, tmp_path
         [("with caster():", "if True:")],
         [("ApexScaler, NativeScaler", "ApexScaler"), ("stepper = NativeScaler()", "pass")],
         [
+            ("ApexScaler, NativeScaler", "NativeScaler"),
+            ("from apex import amp", GUARDED),
+        ],
+        [
             ("from timm.utils import ApexScaler, NativeScaler", "from timm import utils"),
             ("= ApexScaler", "= utils.ApexScaler"),
             ("= NativeScaler", "= utils.NativeScaler"),
         ],
     ],
-    ids=["not handed down", "set later", "set inside", "no block", "one import", "attribute"],
+    ids=["not handed down", "set later", "set inside", "no block", "alone", "guarded", "attribute"],
 )
 def test_neighbours_train_alike(edits, tmp_path):
     trains_alike(tmp_path, changed(*edits), "apex")
