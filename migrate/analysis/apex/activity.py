@@ -131,7 +131,7 @@ class Activity:
             return True
         if site.callee.name == "__init__":
             return not self._only_builds(site.callee)
-        return site.callee.name != "forward"
+        return not site.callee.is_forward_method
 
     def _only_builds(self, constructor: Scope) -> bool:
         """That of a network or a data set, or one that calls nothing of its own or of others'."""

@@ -281,7 +281,7 @@ class CallGraph:
         if isinstance(function.node, ast.Lambda):
             return self._places_of(self._carriers(function.node), function)
         owner = function.owner_class
-        if function.name == "forward" or (function.name == "__call__" and not _trains(function)):
+        if function.is_forward_method or (function.name == "__call__" and not _trains(function)):
             return []  # modules and transforms are called under any name, and only with data
         if not (owner and function.name in ("__init__", "__call__")):
             return self._places(function.name, function)

@@ -61,6 +61,9 @@ class Scope:
             self.owner_class = outer.node
             if "staticmethod" not in decorator_names(node):
                 self.self_parameter = next(iter(self.positional), None)
+        takes_self = self.owner_class or [each.arg for each in self.positional[:1]] == ["self"]
+        self.is_forward_method = bool(takes_self) and getattr(node, "name", "") == "forward"
+        """Unlike a helper such as `forward(model, batch)`, which is part of the training code."""
         node.__dict__["own_scope"] = self
         self._chain: list[Scope] = [self]
         if outer:
