@@ -8,6 +8,7 @@ from ..python.flow import is_self
 from ..python.modules import Scope, scope_of
 from ..python.syntax import (
     arguments,
+    call_of,
     last_name,
     local_ancestors,
     parent,
@@ -16,6 +17,7 @@ from ..python.syntax import (
     unique,
     unparse,
 )
+from ..python.values import has_identity
 from .passes import Passes
 
 _DETACHING = frozenset({"detach", "item", "size", "tolist", "numpy"})
@@ -44,7 +46,7 @@ def slice_of(passes: Passes, loss: ast.expr, through_detach: bool = True) -> Sli
         if isinstance(node, ast.Name):
             pending += _definitions(passes, node, found)
         elif isinstance(node, ast.Attribute):
-            pending += _stored(passes, node) if is_self(node.value) else [node.value]
+            pending += _stored(passes, node) if is_self(node.value) else _shared(passes, node)
         elif isinstance(node, ast.Call):
             found.calls.append(node)
             owner = receiver(node)
@@ -78,13 +80,22 @@ def _definitions(passes: Passes, name: ast.Name, found: Slice) -> list[ast.AST]:
     return unique(source for source in sources if source is not None)
 
 
+def _stores(passes: Passes, name: str) -> list[ast.Attribute]:
+    named = (each for module in passes.modules for each in module.attributes.get(name, ()))
+    return [x for x in named if isinstance(x.ctx, ast.Store) and passes.activity.covers(x)]
+
+
+def _shared(passes: Passes, attribute: ast.Attribute) -> list[ast.expr]:
+    """`state.loss`, which a callback sets on the same object."""
+    values = passes.flow.values
+    stores = [] if call_of(attribute) else _stores(passes, attribute.attr)
+    owners = set(filter(has_identity, values(attribute.value))) if stores else set()
+    own = (x for x in stores if scope_of(x).name != "__init__" and owners & {*values(x.value)})
+    return [attribute.value, *filter(None, map(source_of, own))]
+
+
 def _stored(passes: Passes, attribute: ast.Attribute) -> list[ast.expr]:
-    targets = [
-        target
-        for module in passes.modules
-        for target in module.attributes.get(attribute.attr, ())
-        if isinstance(target.ctx, ast.Store) and passes.activity.covers(target)
-    ]
+    targets = _stores(passes, attribute.attr)
     kind = scope_of(attribute).owner_class
     family = [None, *passes.flow.classes.family(kind)] if kind else []
     # The `self` of another class is another object.

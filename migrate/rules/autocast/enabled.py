@@ -18,6 +18,7 @@ from ...analysis.python.syntax import (
     statement_of,
     within,
 )
+from ...analysis.python.values import has_identity
 from ..context import Context, real_scope
 from ..plan import Obstacle
 from ..scaler.storage import Home
@@ -120,7 +121,25 @@ class Switches:
 
     def _from_scaler(self, node: ast.AST) -> str:
         assert self.home
+        if self._may_only_infer(node):
+            message = "this pass now runs in fp32 until the `initialize` with an optimizer has run"
+            self.context.plan.note(codes.PASS_STAYS_FP32, node, message)
         return f"{self.home.nearby(node)}.is_enabled()"
+
+    def _may_only_infer(self, node: ast.AST) -> bool:
+        """One loop trains and predicts, and its model was also initialized on its own."""
+        setup, values = self.context.setup, self.context.flow.values
+        training = [i for i in setup.initializes if i.optimizers]
+        trained = {x for i in training for m in i.models for x in values(m) if has_identity(x)}
+        return not any(
+            real_scope(c) is real_scope(node) for c in self.context.events.scale_losses
+        ) and any(
+            setup.activities[i].covers(node)
+            and not any(self._accompanies(other, i) for other in training)
+            and any(trained.intersection(values(model)) for model in i.models)
+            for i in setup.initializes
+            if not i.optimizers
+        )
 
     def _can_fetch_scaler(self, node: ast.AST) -> bool:
         return bool(self.home and self.home.reaches(node) and not self._inference_only(node))
