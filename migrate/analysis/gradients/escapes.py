@@ -95,6 +95,10 @@ class Escapes:
     def is_remote(self, escape: Escape) -> bool:
         """In a tokenizer or the like: neither the call nor its function has anything trained."""
         function = scope_of(escape.node)
+        if not escape.held and escape.node in self.reach.feeding_losses:
+            assert isinstance(escape.node, ast.Call)
+            if self.passes.is_part_of_model(escape.node.func):
+                return True  # a layer, in the forward pass
         if escape.held or self._is_given_anything(escape.node):
             return False
         if function.module in self.events.setup.modules:
@@ -334,10 +338,23 @@ class Escapes:
         if not is_used and any(map(self.passes.is_part_of_model, arguments(call))):
             plainly = max(plainly, Held.WEIGHTS)
         if not all(maker == UNSEEN or libraries.never_reads(maker) for maker in makers):
-            return Escape(call, held, is_far=not plainly)
+            return Escape(call, held, not plainly or self._only_shares_a_package(call, places))
         # A criterion or a batch often comes from the same object or dict as the optimizer.
         is_criterion = call in self.reach.feeding_losses and not self.events.slots(*arguments(call))
         return Escape(call, plainly, is_used and (is_criterion or plainly is not Held.OPTIMIZER))
+
+    def _only_shares_a_package(self, call: ast.Call, places: list[ast.AST | v.Value | str]) -> bool:
+        """`lib.data.pad(x)` computes from data, and only `lib.optim` was given anything trained."""
+        makers = self._strangers(call.func)
+        takes_data = any(not isinstance(each, ast.Constant) for each in arguments(call))
+        return (
+            takes_data
+            and not isinstance(parent(call), ast.Expr)
+            and not any(map(guesses.reads_gradients, makers))
+            and not self.reach.held_by(*(each for each in places if not isinstance(each, str)))
+            and bool(makers)
+            and not any(map(self.reach.was_handed_to_module_of, makers))
+        )
 
     def _of_lookup(self, call: ast.Call) -> _Found:
         """`getattr(p, name)` may be `p.grad`, unless it is called."""

@@ -115,7 +115,8 @@ HARMLESS_METHODS = (
         debug info warning warn error exception critical flush close set_description set_postfix
         set_postfix_str set_description_str refresh add_scalar add_scalars add_histogram add_image
         add_images add_text add_figure set_epoch flatten_parameters skip_synchronize random_
-        bernoulli_ masked_scatter masked_scatter_"""
+        bernoulli_ masked_scatter masked_scatter_ data_ptr get_input_embeddings
+        get_output_embeddings"""
     )
 )
 """Of tensors, modules, optimizers, strings, containers, loggers and progress bars."""

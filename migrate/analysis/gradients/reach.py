@@ -67,7 +67,7 @@ class Reach:
         self._edges: dict[_Place, list[_Place]] = {}
         self._held: dict[bool, dict[_Place, Held]] = {False: {}, True: {}}
 
-    def held_by(self, *places: ast.AST | v.Value | str, plainly: bool = False) -> Held:
+    def held_by(self, *places: _Place, plainly: bool = False) -> Held:
         """`plainly` counts only what the code is seen to put there."""
         known = self._held[plainly]
         holders: dict[_Place, list[_Place]] = {place: [] for place in places}
@@ -89,6 +89,18 @@ class Reach:
         with_weights = _with_holders([place for place, held in found if held], holders)
         known.update({p: Held.WEIGHTS if p in with_weights else Held.NOTHING for p in holders})
         return Held.WEIGHTS if with_weights else Held.NOTHING
+
+    def was_handed_to_module_of(self, name: str) -> bool:
+        """Something trained: to that module of a library, or to one above or below it."""
+        package, own = libraries.package_of(name), name.split(".")[:-1]
+        assigned = [*self._stored.get(package, ()), *self._filed.get(package, ())]
+        return bool(self.held_by(*assigned)) or any(
+            all(map(str.__eq__, own, maker.split(".")[:-1])) and self.held_by(*given)
+            for function, given in self.handovers
+            for value in open_values(self.flow, function)
+            for maker in makers_of(self.flow, value)
+            if libraries.package_of(maker) == package
+        )
 
     def _leads_to(self, place: _Place) -> Iterable[_Place]:
         if isinstance(place, ast.AST):
