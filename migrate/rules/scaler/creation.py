@@ -54,6 +54,13 @@ class Creation:
         own = [t for t in self.guards.own_terms(initialize) if not any(same(t, g) for g in given)]
         if not isinstance(home, OptimizerHome):
             return self._variables(own)
+        if branch := home.made_above.get(initialize):
+            terms = self.guards.around(initialize.call, branch) + own
+            attribute = f"{unparse(initialize.optimizers[0])}.{home.attribute}"
+            name = home.names[self.scalers[0]] if home.uses_beside(initialize) else attribute
+            stores = [f"{attribute} = {name}"] if name != attribute else []
+            self.context.edits.before(branch, *self._made([name], terms), *stores)
+            return []
         if variable := direct_variable(home, initialize):
             return self._made([variable], own)
         return [*self._variables(own), *publishing(home, initialize)]

@@ -1,8 +1,10 @@
 """The scaler as an attribute of the optimizer, which crosses any interface unchanged."""
 
 import ast
+from functools import cached_property
 
 from ... import codes
+from ...analysis.apex.initialize import Initialize
 from ...analysis.apex.optimizers import is_list, may_be_list
 from ...analysis.apex.setups import scaled_optimizers
 from ...analysis.gradients.events import Slots
@@ -33,6 +35,7 @@ from ...analysis.python.syntax import (
 from ..context import Context, real_scope
 from ..plan import Obstacle
 from .construction import disabled_scaler
+from .from_the_start import has_scaler, switches_of
 from .storage import NAMES, Home, Need, SelfHome
 
 
@@ -46,13 +49,15 @@ class OptimizerHome(Home):
             for site in context.flow.calls.resolved(call)
             if site.callee.name == "__init__"
         ]
-        self.attribute = next(
-            s
-            for s in NAMES
-            if s == NAMES[-1] or all(s not in m.attributes for m in optimizer_classes)
-        )
+        taken = {s for s in NAMES if any(s in m.attributes for m in optimizer_classes)}
+        for module in context.program.own_modules:
+            members = (each for s in NAMES for each in module.attributes.get(s, ()))
+            taken |= {each.attr for each in members if context.events.slots(each.value)}
+        self.attribute = next(s for s in NAMES if s == NAMES[-1] or s not in taken)
         self._fetched: dict[tuple[Scope, str], tuple[str, list[ast.AST]]] = {}
         self._handed_down: set[Scope] = set()
+        self.made_above: dict[Initialize, ast.If] = {}
+        """Filled once new code counts on scalers that are made above the user's switch."""
 
     def at_hand(self, node: ast.AST) -> bool:
         """A function may have its optimizers only further down, as the variable of a loop."""
@@ -71,6 +76,9 @@ class OptimizerHome(Home):
     def at(self, node: ast.AST, scaler: int, optimizer: ast.expr | None = None) -> str:
         scope = real_scope(node)
         if self._creates(scope, scaler) and not self.outlives_its_call(scope):
+            own = self.optimizer_at(node, self.scalers[scaler])
+            if own and self._has_it_from_the_start(node, text := dotted(own) or ""):
+                return f"{text}.{self.attribute}"
             self.uses.append(node)
             return self.names[scaler]
         if optimizer is not None and self._is_behind_flag(node, optimizer):
@@ -168,11 +176,25 @@ class OptimizerHome(Home):
         )
         if (certain or self._follows_creation(node)) and not self.context.can_train_without_apex:
             return f"{optimizer}.{self.attribute}"
+        if self._has_it_from_the_start(node, optimizer):
+            return f"{optimizer}.{self.attribute}"
         quoted, (owner, _, name) = self.context.spell.quoted, optimizer.rpartition(".")
         if _may_be_unset(self.context, node, optimizer):
             optimizer = quoted(node, f'getattr({owner}, "{name}", None)')
         key = quoted(node, f'"{self.attribute}"')
         return f"getattr({optimizer}, {key}, {disabled_scaler(self.context, node)})"
+
+    def _has_it_from_the_start(self, node: ast.AST, optimizer: str) -> bool:
+        own = (branch for i, branch in self._switches.items() if i.scope is real_scope(node))
+        if not (self._switches and optimizer.isidentifier()):
+            return False
+        found = all(dominates(b, node) for b in own) and has_scaler(self, read_at(optimizer, node))
+        self.made_above |= self._switches if found else {}
+        return found
+
+    @cached_property
+    def _switches(self) -> dict[Initialize, ast.If]:
+        return {} if isinstance(self, SelfHome) else switches_of(self)
 
     def _follows_creation(self, node: ast.AST) -> bool:
         """An inner function that is defined below the only `initialize`."""

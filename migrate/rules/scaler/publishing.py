@@ -70,14 +70,14 @@ def _may_be_none(context: Context, optimizer: ast.expr) -> bool:
 
 
 def _spelled(initialize: Initialize, optimizer: ast.expr) -> str:
-    """The optimizer after the rebinding, which may be the first to give it a name."""
-    if is_pure(optimizer):
-        return text_of(optimizer)
+    """The optimizer after the rebinding, by the name that this gives it."""
     statement, options = initialize.statement, initialize.options
-    if isinstance(statement, ast.Assign):
+    if isinstance(statement, ast.Assign) and not isinstance(optimizer, ast.Name):
         source = ast.Tuple([options["models"], options["optimizers"]], ast.Load())
         for target, given in pairs_of(statement.targets[0], source):
-            if given is optimizer:
+            if given is optimizer and not (is_pure(given) and dotted(target) in (None, "", "_")):
                 return text_of(target)
+    if is_pure(optimizer):
+        return text_of(optimizer)
     message = "the optimizer is built inside the call; assign it to a name first"
     raise Obstacle(codes.UNSUPPORTED_INITIALIZE, optimizer, message)

@@ -100,6 +100,29 @@ class Home(ABC):
             for term in guards.around(initialize.call)
         )
 
+    def has_all_callers_in_sight(self, function: Scope) -> bool:
+        """Nobody can install it, and nothing else has its name: no test, string or lost call."""
+        project, calls = self.context.project, self.context.flow.calls
+        if self.context.program.is_looked_up(function):
+            return False
+        if project.is_script(function.module) and not function.owner_class:
+            return True
+        if not any(project.is_script(scope.module) for scope in self.context.activity.after):
+            return False  # Somebody else must be starting this code.
+        if project.is_offered(function.module.path) or project.search(
+            function.name, _NAMED_IN_TEXT
+        ):
+            return False
+        known = {site.call for site in calls.callers(function)}
+        others = (call_of(mention) for mention in project.mentions(function.name))
+        return not any(
+            # Unless it runs another function, as `model.train()` does.
+            all(site.callee is function for site in calls.resolved(call))
+            and (call.keywords or call.args[1:] or calls.resolved(call))
+            for call in others
+            if call and call not in known
+        )
+
     def finish(self) -> None:  # noqa: B027
         """Make the edits that wait for all uses to be known."""
 
@@ -173,7 +196,7 @@ class ParameterHome(LocalHome):
         sites = calls.callers(scope)
         return (
             bool(sites)
-            and self._has_all_callers_in_sight(scope)
+            and self.has_all_callers_in_sight(scope)
             and not calls.escapes(scope)
             and fresh_name(self.names[:1], [scope]) == self.names[0]
             and all(
@@ -194,29 +217,6 @@ class ParameterHome(LocalHome):
             method.name.startswith("__")
             or any(base != "builtins.object" for base in classes.outside_bases(kind))
             or sum(method.name in body_scope(k).bindings for k in classes.family(kind)) > 1
-        )
-
-    def _has_all_callers_in_sight(self, function: Scope) -> bool:
-        """Nobody can install it, and nothing else has its name: no test, string or lost call."""
-        project, calls = self.context.project, self.context.flow.calls
-        if self.context.program.is_looked_up(function):
-            return False
-        if project.is_script(function.module) and not function.owner_class:
-            return True
-        if not any(project.is_script(scope.module) for scope in self.context.activity.after):
-            return False  # Somebody else must be starting this code.
-        if project.is_offered(function.module.path) or project.search(
-            function.name, _NAMED_IN_TEXT
-        ):
-            return False
-        known = {site.call for site in calls.callers(function)}
-        others = (call_of(mention) for mention in project.mentions(function.name))
-        return not any(
-            # Unless it runs another function, as `model.train()` does.
-            all(site.callee is function for site in calls.resolved(call))
-            and (call.keywords or call.args[1:] or calls.resolved(call))
-            for call in others
-            if call and call not in known
         )
 
     def at(self, node: ast.AST, scaler: int, optimizer: ast.expr | None = None) -> str:
