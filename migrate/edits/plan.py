@@ -67,6 +67,8 @@ class FileEdits:
     """Lines that the top of the file needs."""
     definitions: dict[str, list[str]] = field(default_factory=dict)
     """Functions that it needs, by name. Of two versions the longer can do more."""
+    written_out: dict[ast.AST, tuple[ast.AST, str]] = field(default_factory=dict)
+    """For an argument of one of these: a part of it, and text for that part which does the same."""
     torch_users: dict[ast.AST, None] = field(default_factory=dict)
 
 
@@ -209,6 +211,7 @@ class Edits:
             ours = self.files[module]
             ours.imports.update(theirs.imports)
             ours.torch_users.update(theirs.torch_users)
+            ours.written_out.update(theirs.written_out)
             for name, lines in theirs.definitions.items():
                 self.define(module, name, lines)
             for node, wanted in theirs.nodes.items():

@@ -23,6 +23,7 @@ from .spelling import fresh_name
 _LOOKS_ELSEWHERE_FIRST = re.compile(r"\bsys\.path ?(\.insert|=|\[[\d:]*\] ?=)")
 _PACKAGE = re.compile(r"(?m)^(?:import|from) (\w+)")
 _ALWAYS_THERE = {*sys.stdlib_module_names, "torch", "numpy"}
+_MOST_WRITTEN_OUT = 2
 
 
 def define(edits: Edits, at: ast.AST, source: str, name: str | None = None) -> str:
@@ -85,7 +86,27 @@ def share_functions(
             own = _source(edits.files[holder].definitions.get(name, []))
             if not own or own.count("\n") < source.count("\n"):
                 define(edits, holder.tree, source, name)
+    for module in set(edits.files).difference(left_alone, *needs.values()):
+        _write_out(edits, module)
     return needs
+
+
+def _write_out(edits: Edits, module: Module) -> None:
+    """A function is not worth its lines where one or two short expressions do its work."""
+    file = edits.files[module]
+    for name in list(file.definitions) if file.written_out else ():
+        calls = {value: (f"{name}(", value, ")") for value in file.written_out}
+        short = [x for x in calls if file.nodes[x].replacements == [calls[x]]]
+        others = (
+            line for each in file.definitions if each != name for line in file.definitions[each]
+        )
+        uses = [text for text in (*edits.texts_in(module.tree), *others) if name in text]
+        is_alone = all(edits.texts_in(value) == [f"{name}(", ")"] for value in short)
+        if is_alone and 0 < len(short) == len(uses) <= _MOST_WRITTEN_OUT:
+            del file.definitions[name]
+            for value in short:
+                file.nodes[value].replacements.clear()
+                edits.replace(*file.written_out[value])
 
 
 def _source(lines: list[str]) -> str:
@@ -159,7 +180,9 @@ def _is_surely_found(project: Project, user: Path, root: Path, name: str) -> boo
     """Python looks first in the folder of the script. Elsewhere it may find an installed namesake,
     which lacks what we add to the project's file."""
     is_loaded_as_part = user.name == "__main__.py" or not project.may_be_run(user)
-    if user.is_relative_to(root / name.partition(".")[0]) and is_loaded_as_part:
+    # A script that imports its own package could only find a namesake by installing itself.
+    is_only_copy = is_loaded_as_part or not project.is_offered(user)
+    if user.is_relative_to(root / name.partition(".")[0]) and is_only_copy:
         return True
     files = [user]
     for file in files:

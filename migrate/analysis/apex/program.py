@@ -98,12 +98,15 @@ class Program:
                 and project.matches(path, word, pattern)
             }
         )
-        modules = filter(None, map(project.module, paths))
-        return [m for m in modules if m.path in self._imported or not self._stands_alone(m)]
+        return list(filter(self.may_run, filter(None, map(project.module, paths))))
 
     def _stands_alone(self, module: Module) -> bool:
         is_test = "unittest" in module.names or "pytest" in module.names
         return is_test or self.project.is_script(module)
+
+    def may_run(self, module: Module) -> bool:
+        is_loaded = module.path in self._registered or self._may_load(module.path)
+        return module.path in self._imported or (is_loaded and not self._stands_alone(module))
 
     def calls_named(self, *names: str) -> list[ast.Call]:
         modules = self.modules_with(*names, pattern=_CALLED)

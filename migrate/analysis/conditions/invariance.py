@@ -178,8 +178,8 @@ def _find_changes(module: Module, name: str) -> Iterator[ast.AST]:
     if _AS_KEY.is_in(module.source.text, name):
         targets += (node for node in walk(module.tree) if isinstance(node, ast.Subscript))
     yield from (t for t in targets if last_name(t) == name and not isinstance(t.ctx, ast.Load))
-    definitions = module.definitions.get(name, ())
-    yield from (each for each in definitions if isinstance(each, Function) and each.decorator_list)
+    members = (x for x in module.definitions.get(name, ()) if scope_of(x).outer is not None)
+    yield from (each for each in members if isinstance(each, Function) and each.decorator_list)
     for call in filter(None, (call_of(m) for each in _SETTERS for m in module.mentions(each))):
         if name in (*map(constant, call.args), *(keyword.arg for keyword in call.keywords)):
             yield call

@@ -18,7 +18,7 @@ from ..python.bindings import as_read, assigned_value, fillings, reaching, sole_
 from ..python.calls import CallSite
 from ..python.classes import self_stores
 from ..python.flow import Flow, Values, is_self, remembered
-from ..python.modules import Scope, scope_of
+from ..python.modules import Scope, module_of, scope_of
 from ..python.solver import Answers, Solver
 from ..python.syntax import (
     Comprehension,
@@ -182,22 +182,24 @@ class Precision:
             is_module = function in self.program.forward_hooks and given.parameter in own[:1]
             yield from () if is_module else given.keeps & {Half.MADE}
             return
-        for site in self.flow.calls.callers(function):
+        callers = self.flow.calls.callers(function)
+        sites = [site for site in callers if self.program.may_run(module_of(site.call))]
+        for site in sites:
             for verdict in self._passed(site, given):
                 yield from (found := self._settled(verdict))
                 if not self._enough.isdisjoint(found):
                     return
-        is_root = function in self.passes.activity.roots
-        if (
-            Half.POSSIBLE in self._enough
-            and not is_root
-            and self.program.has_unseen_callers(function)
-        ):
-            if self._is_run_by_the_trainer(function):
-                return
+        activity = self.passes.activity
+        # Nothing is in half precision yet when the function that starts Apex is called.
+        starts_apex = function in activity.after and not function.owner_class
+        if Half.POSSIBLE not in self._enough or function in activity.roots or starts_apex:
+            return
+        is_unseen = self.program.has_unseen_callers(function)
+        if (is_unseen or (callers and not sites)) and not self._is_run_by_the_trainer(function):
             calls = self.passes.callees.untraced_calls_of(function)
             given_there = (each for call in calls for each in arguments(call))
-            if not calls or any(self._sure.verdicts(x) or self.verdicts(x) for x in given_there):
+            may_be_half = any(self._sure.verdicts(x) or self.verdicts(x) for x in given_there)
+            if may_be_half or (is_unseen and not calls):
                 yield from given.keeps & {Half.POSSIBLE}
 
     def _is_run_by_the_trainer(self, method: Scope) -> bool:
@@ -369,7 +371,9 @@ class Precision:
             yield from () if is_widened else self._computed_from(arguments(call))
             return
         is_seen = passes.callees.is_own_or_a_loss(call)
-        if not is_seen and (is_network or self._may_be_layer(call)):
+        if self._may_be_users_step(call) or (
+            not is_seen and (is_network or self._may_be_layer(call))
+        ):
             yield from [Half.MADE] if self._is_cast(call) else ()
         for site in self.flow.calls.callees(call):
             yield from self._returned(site, index)
@@ -408,6 +412,13 @@ class Precision:
                 yield from verdict.keeps & {Half.MADE}
             else:
                 yield from self._passed(site, verdict)
+
+    def _may_be_users_step(self, call: ast.Call) -> bool:
+        """`self.step_fn(model, batch)`, where those who install the package may pass their own."""
+        given = (x.node for x in self.flow.values(call.func) if isinstance(x, v.Unknown))
+        homes = (module_of(each).path for each in given if isinstance(each, ast.arg))
+        is_open = any(map(self.flow.project.is_offered, homes))
+        return is_open and any(map(self.passes.is_model, arguments(call)))
 
     def _builds_object(self, call: ast.Call) -> bool:
         kinds = [x.node for x in self.flow.values(call.func) if type(x) is v.Class]

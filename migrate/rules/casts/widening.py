@@ -10,7 +10,7 @@ from ...analysis.dtypes.tensors import is_written_into
 from ...analysis.forward.coverage import Coverage
 from ...analysis.project.skipping import is_skipped
 from ...analysis.python.modules import module_of, text_of
-from ...analysis.python.syntax import dotted, statement_of
+from ...analysis.python.syntax import call_of, dotted, last_name, parent, receiver, statement_of
 from ..context import Context
 from ..shared_functions import define
 
@@ -36,6 +36,8 @@ _UNDER_AUTOCAST = """\
     if not torch.is_autocast_enabled({device}):
         return value  # from a model that was cast to half by hand
 """
+
+_KEEP_THE_DTYPE = ("detach", "contiguous", "squeeze")
 
 
 class Widener:
@@ -80,7 +82,30 @@ class Widener:
             context.edits.replace(value, f"{function}((", value, "))")
         else:
             context.edits.replace(value, f"{function}(", value, ")")
+            if not only_under_autocast and (name := self._sole_tensor(value)):
+                short = f"({name.id}.float() if {name.id}.dtype {self._is_half} else {name.id})"
+                context.edits.files[module_of(value)].written_out[value] = name, short
         return True
+
+    def _sole_tensor(self, value: ast.expr) -> ast.Name | None:
+        """`x` in `x.detach().cpu().numpy()`. A module or a batch may have a `cpu` too."""
+        inner, outer, methods = value, value, list[str]()
+        while owner := receiver(inner, *_KEEP_THE_DTYPE):
+            inner = owner
+        while (call := call_of(parent(outer) or outer)) and receiver(call) is outer:
+            outer = call
+            methods.append(last_name(call.func))
+        is_tensor = self.context.tensors.is_floating(value) or (
+            [name for name in methods if name not in _KEEP_THE_DTYPE][:2] == ["cpu", "numpy"]
+            and not self.context.program.modules_with("numpy", pattern=r"def {}\(")
+        )
+        return inner if is_tensor and isinstance(inner, ast.Name) else None
+
+    @property
+    def _is_half(self) -> str:
+        # Autocast's bfloat16 is float16 in the replicas of a DataParallel.
+        is_float16 = self.context.options.dtype == "float16"
+        return "== torch.float16" if is_float16 else "in (torch.float16, torch.bfloat16)"
 
     def takes_plain_cast(self, value: ast.expr) -> bool:
         """`.float()`, and no helper."""
@@ -93,9 +118,6 @@ class Widener:
         )
 
     def _function(self, at: ast.expr, for_tensors: bool, only_under_autocast: bool) -> str:
-        # Autocast's bfloat16 is float16 in the replicas of a DataParallel.
-        is_float16 = self.context.options.dtype == "float16"
-        is_half = "== torch.float16" if is_float16 else "in (torch.float16, torch.bfloat16)"
         template = _FOR_TENSORS if for_tensors and not only_under_autocast else _FOR_CONTAINERS
         if only_under_autocast:
             # It may move to another file, so it names nothing of this one.
@@ -104,7 +126,7 @@ class Widener:
             check = _UNDER_AUTOCAST.format(device=either if device == "auto" else f'"{device}"')
             template = template.replace("    if isinstance", check + "    elif isinstance")
             template = template.replace("half_to_float", "autocast_to_float")
-        return define(self.context.edits, at, template.format(is_half=is_half))
+        return define(self.context.edits, at, template.format(is_half=self._is_half))
 
     def note(self, value: ast.expr, why_not: str) -> None:
         anchor = self.context.setup.anchor

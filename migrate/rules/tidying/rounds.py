@@ -13,6 +13,7 @@ from .draft import Draft
 from .wording import reworded
 
 _MOST_ROUNDS = 12
+_WIDE_GAP = re.compile(r"(\r?\n){4,}(?=(?:def |class )(\w+)[(:].*\n\s+\"\"\")")
 # The steps of one stage cannot edit the same statement. A stage waits until those above are done.
 _STAGES = (
     (branches.merge_equal_arms,),
@@ -43,6 +44,11 @@ def tidied(flow: Flow, old: Module, texts: Mapping[Module, str]) -> str:
         for step in (step for stage in _STAGES if not draft.edits.files for step in stage):
             step(draft)
         if not draft.edits.files:
-            return reworded(draft, realigned(old, draft.new))
+            return _spaced(old, reworded(draft, realigned(old, draft.new)))
         text = edited_text(draft.new, draft.edits.files[draft.new])
     return text
+
+
+def _spaced(old: Module, text: str) -> str:
+    """An import that went leaves its blank line above the two of a new definition."""
+    return _WIDE_GAP.sub(lambda gap: gap[0] if gap[2] in old.source.text else gap[1] * 3, text)

@@ -262,11 +262,11 @@ def test_the_helper_is_not_put_in_a_module_about_something_else(tmp_path):
     assert (
         trial.agrees() and (trial.after / "pkg/lstm_utilities.py").read_text() == "import torch\n"
     )
-    assert "half_to_float(x)" in (trial.after / "pkg/first.py").read_text()
+    assert "x.float() if x.dtype" in (trial.after / "pkg/first.py").read_text()
 
 
 def test_the_helper_goes_below_the_settings_of_libraries(tmp_path):
-    top = "\ntorch.backends.cudnn.benchmark = True\nHOOKS = [lambda x: x.cpu().numpy() * 2]"
+    top = "\ntorch.backends.cudnn.benchmark = True\nHOOKS = [lambda x: x.cpu() * 2]"
     text = rewritten(Trial(tmp_path, top=top))
     assert text.index("cudnn.benchmark") < text.index("def half_to_float") < text.index("HOOKS")
 
