@@ -53,10 +53,11 @@ class Program:
         """Those of the training code, and of the models' classes."""
         return unique([*self._class_modules, *(s.module for s in self.setup.activity.scopes)])
 
-    def model_files(self, word: str) -> list[Module]:
+    def model_files(self, word: str, pattern: str = "") -> list[Module]:
         """Those that define the model's classes, and those of its parts that have the word."""
         project, own = self.project, self._class_modules
         parts = sorted(files_in_use(project, own).intersection(project.files_with(word)))
+        parts = [path for path in parts if project.matches(path, word, pattern)]
         return unique(
             [*own, module_of(self.setup.anchor), *filter(None, map(project.module, parts))]
         )

@@ -104,6 +104,8 @@ def _network(facts: Facts, call: ast.Call) -> object:
     is_mapped = last_name(call.func) == "map" and any(map(passes.is_module, call.args[:1]))
     if kind in (Kind.MODEL, Kind.NETWORK) or is_layer or is_mapped:
         callee = call.args[0] if is_mapped or passes.handed_network(call) else called_object(call)
+        # Each call of a getter, as in `net.get_head().forward(x)`, would count as a new network.
+        callee = call.func if isinstance(callee, ast.Call) else callee
         values = facts.flow.values(callee)
         made = frozenset(x for x in values if isinstance(x, v.Returned | v.Instance))
         return made or last_name(callee)

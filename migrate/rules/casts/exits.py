@@ -209,6 +209,12 @@ def _left_behind(context: Context, coverage: Coverage, criteria: set[Value]) -> 
         others = (c for c in takers if not passes.is_part_of_model(c.func))
         given = (item for call in others for each in arguments(call) for item in _items(each))
         for value in filter(coverage.may_be_cast, [*_kept_by(function), *given]):
+            # What goes back into the network's own result leaves with that.
+            items = (
+                x for x in getattr(parent(value), "targets", ()) if isinstance(x, ast.Subscript)
+            )
+            if any(_is_an_output(context, item.value) for item in items):
+                continue
             if context.tensors.is_floating(value) or _is_an_output(context, value):
                 yield value
 

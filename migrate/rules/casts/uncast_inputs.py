@@ -22,7 +22,7 @@ def note_uncast_inputs(context: Context, precision: Precision) -> None:
                     " the model's copy of it. It now changes the caller's"
                 )
                 context.plan.note(codes.INPUTS_NOT_COPIED, write, message)
-    for module in context.program.model_files("dtype"):
+    for module in context.program.model_files("dtype", r"\b(assert|if)\b.*\.{}\b"):
         for check in _dtype_checks(module):
             is_run = precision.casts.may_be_cast(check) and check not in context.unused_classes
             if is_run and _expects_half(precision, check):

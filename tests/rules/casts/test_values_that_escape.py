@@ -130,3 +130,14 @@ def test_the_cache_is_off_if_grad_modes_mix_through_map(mapped, taking, tmp_path
     trial = Trial(tmp_path, forward=forward)
 
     assert "cache_enabled=False" in rewritten(trial) and trial.agrees()
+
+
+def test_the_cache_is_off_if_grad_modes_mix_behind_a_getter(tmp_path):
+    forward = (
+        "with torch.no_grad():\n    frozen = self.get_submodule('body').forward(x)\n"
+        "return self.head(self.get_submodule('body').forward(x) + frozen)"
+    )
+
+    trial = Trial(tmp_path, forward=forward)
+
+    assert "cache_enabled=False" in rewritten(trial) and trial.agrees()
