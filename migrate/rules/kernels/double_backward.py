@@ -4,7 +4,8 @@ import ast
 
 from ... import codes
 from ...analysis.forward.passes import Passes
-from ...analysis.kernels.batchnorm import Networks, Seen, is_on_request, may_build_graphs, uncured
+from ...analysis.kernels.batchnorm import Networks, is_on_request, may_build_graphs, uncured
+from ...analysis.kernels.layers import Seen
 from ...analysis.python.modules import module_of, text_of
 from ...analysis.python.syntax import dotted
 from ..autocast.registration import register_for_setup
@@ -18,13 +19,13 @@ _DANGER = "a second derivative through batchnorm or instance norm can overflow i
 def run_batchnorm_in_fp32(hazards: Hazards, fate: Fate) -> None:
     if not may_build_graphs(hazards.project) or not uncured(fate.setup):
         return
-    networks = Networks(Passes(fate.setup))
+    networks = Networks(Passes(fate.setup), hazards.layers)
     seen = {call: networks.differentiated(call) for call in networks.graph_builders()}
     certain = [c for c in seen if seen[c] is Seen.BATCHNORM and not is_on_request(c)]
     if certain and (
         _register(hazards, fate, certain[0])
         if fate.outcome == "native"
-        else _convert(hazards, fate, networks, certain[0])
+        else _convert(hazards, fate, certain[0])
     ):
         return
     for call in (call for call in seen if seen[call] is not Seen.NONE):
@@ -52,16 +53,18 @@ def _register(hazards: Hazards, fate: Fate, call: ast.Call) -> bool:
     return True
 
 
-def _convert(hazards: Hazards, fate: Fate, networks: Networks, call: ast.Call) -> bool:
+def _convert(hazards: Hazards, fate: Fate, call: ast.Call) -> bool:
     """The shim's O2 and O3 run without autocast, where only the modules themselves can cast."""
     models = [
         (initialize.statement, model)
         for initialize in fate.setup.initializes
         for model in initialize.models
-        if networks.built(model) is Seen.BATCHNORM
+        if hazards.layers.built(model) is Seen.BATCHNORM
     ]
     if not models or not all(
-        dotted(model) and networks.is_one_module(model) and hazards.is_editable(module_of(model))
+        dotted(model)
+        and hazards.layers.is_one_module(model)
+        and hazards.is_editable(module_of(model))
         for _, model in models
     ):
         return False

@@ -2,6 +2,7 @@
 
 import ast
 
+from ...analysis.kernels.layers import Layers
 from ...analysis.python.modules import module_of
 from ...codes import Code
 from ...options import Options
@@ -15,6 +16,7 @@ class Hazards:
     def __init__(self, imports: Imports, fates: list[Fate], options: Options) -> None:
         self.flow = imports.flow
         self.project = imports.project
+        self.layers = Layers(self.flow)
         self.plan = imports.plan
         self.edits = imports.plan.edits
         self.options = options
