@@ -2,6 +2,7 @@
 
 import ast
 
+from ..dtypes.torch_ops import MODULE_METHODS
 from ..python import values as v
 from ..python.bindings import assigned_value, reaching, source_of
 from ..python.flow import Flow
@@ -12,8 +13,10 @@ from ..python.syntax import (
     block_of,
     call_of,
     constant,
+    dotted,
     find,
     loops_around,
+    parent,
     receiver,
     root_name,
     same,
@@ -23,6 +26,10 @@ from ..python.syntax import (
     within,
 )
 from .sync_batchnorm import code_beside, may_train
+
+_KEEP_LAYERS = MODULE_METHODS - {
+    *("resize_token_embeddings", "add_module", "register_parameter", "append", "update"),
+}
 
 
 def thawed_after(flow: Flow, wrapping: ast.Call) -> ast.AST | None:
@@ -52,6 +59,17 @@ def thawed_after(flow: Flow, wrapping: ast.Call) -> ast.AST | None:
         if is_beside or any(within(node, each) for each in later):
             return node
     return None
+
+
+def may_gain_parameters(flow: Flow, model: ast.expr, built: ast.Call) -> bool:
+    """After this optimizer is built, as by `model.resize_token_embeddings(n)` or a new head."""
+    identity = {x for x in flow.values(model) if v.has_identity(x)}
+    later = code_beside(flow, built, after=True)
+    methods = (call.func for call in find(ast.Call, *later) if isinstance(parent(call), ast.Expr))
+    changes = [m for m in methods if isinstance(m, ast.Attribute) and m.attr not in _KEEP_LAYERS]
+    changes += (a for a in find(ast.Attribute, *later) if isinstance(assigned_value(a), ast.Call))
+    holders = (each for change in changes for each in find(ast.expr, change.value) if dotted(each))
+    return any(same(each, model) or flow.may_be(flow.values(each), identity) for each in holders)
 
 
 def _trains_after_return(flow: Flow, wrapping: ast.Call) -> bool:

@@ -120,7 +120,7 @@ class Precision:
     def under(self, casts: Casts, lowered: Iterable[ast.AST] = ()) -> Precision:
         """With the values widened so far, where other code runs under autocast."""
         other = Precision(self.tensors, self.program, casts, self.cuda_rules, set(self.widened))
-        other._lowered = other._doubting._lowered = {*self._lowered, *lowered}
+        other._lowered.update(self._lowered, lowered)  # Its copies hold the same set.
         return other
 
     def learn_widened(self, node: ast.AST) -> None:

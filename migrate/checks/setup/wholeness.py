@@ -13,8 +13,9 @@ from ...analysis.apex.setups import Setup
 from ...analysis.gradients.libraries import makes_bystander
 from ...analysis.project.index import Project
 from ...analysis.project.reexports import paths_in_use
+from ...analysis.python.flow import is_self
 from ...analysis.python.modules import Module, module_of, scope_of
-from ...analysis.python.syntax import arguments, dotted, exclusive, last_name, receiver
+from ...analysis.python.syntax import arguments, dotted, exclusive, find, last_name, receiver
 from ...results import Finding, Outcome
 from ...rules.outcome import OutOfSight
 from ...rules.plan import finding
@@ -76,9 +77,17 @@ def _departures(setup: Setup) -> Iterator[tuple[ast.AST, str]]:
         return any(dotted(part) and setup.matching(part) for part in parts)
 
     steps = (m for module in flow.project.search("step") for m in module.mentions("step"))
-    is_stepped = any(isinstance(m, ast.Attribute) and setup.matching(m.value) for m in steps)
+    stepping = {
+        scope_of(m) for m in steps if isinstance(m, ast.Attribute) and setup.matching(m.value)
+    }
+    # A backward pass further off may well serve another optimizer.
+    near = {site.callee for s in stepping for c in s.calls for site in flow.calls.resolved(c)}
+    near |= stepping | {scope_of(site.call) for s in stepping for site in flow.calls.callers(s)}
     calls = [call for scope in activity.scopes for call in scope.calls]
-    backwards = [call for call in calls if last_name(call.func) == "backward"] if is_stepped else []
+    backwards = [c for c in calls if last_name(c.func) == "backward" and scope_of(c) in near]
+    for given in () if backwards else (e for i in setup.initializes for e in i.optimizers):
+        if base := _outside_base(setup, given):
+            yield given, f"keeps it on a subclass of `{base}`"
     for call in calls:
         names = flow.externals(call.func)
         is_known = any(n.startswith(_NEVER_SCALE) or makes_bystander(n) for n in names)
@@ -102,6 +111,15 @@ def _departures(setup: Setup) -> Iterator[tuple[ast.AST, str]]:
             starts = [i.call for i in setup.initializes if i.optimizers]
             for result in (r for r in scope.results if r in starts or is_optimizer(r)):
                 yield result, "returns it to a caller outside the project"
+
+
+def _outside_base(setup: Setup, optimizer: ast.expr) -> str | None:
+    """A library's trainer, whose own methods find `self.optimizer`."""
+    scope = scope_of(optimizer)
+    held = (a for a in find(ast.Attribute, *scope.body) if is_self(a.value))
+    kind = scope.owner_class if any(map(setup.matching, held)) else None
+    bases = setup.flow.classes.outside_bases(kind) if kind else ()
+    return next((b for b in bases if not b.startswith((*_NEVER_SCALE, "abc.", "typing."))), None)
 
 
 def _stands_in_for(call: ast.Call, backward: ast.Call) -> bool:

@@ -4,6 +4,7 @@ import ast
 
 from ...analysis.apex.names import MASTER_PARAMS, apex_aliases
 from ...analysis.apex.setups import scaled_uses
+from ...analysis.apex_classes.unfreezing import may_gain_parameters
 from ...analysis.python.modules import scope_of
 from ...analysis.python.syntax import (
     argument,
@@ -40,6 +41,7 @@ def merge_twins(context: Context, flagged: list[ast.AST]) -> None:
 def model_behind(context: Context, call: ast.Call) -> ast.expr | None:
     """A model in sight whose `parameters()` are exactly what `master_params` yields here."""
     optimizers = context.setup.matching(call.args[0]) if call.args else []
+    built = [each for o in optimizers for each in context.setup.optimizers.constructions(o)]
     scope = scope_of(call)
     twins = [c for branch, _ in branches(call)[:2] for c in find(ast.Call, branch)]
     candidates = [receiver(c, "parameters") for c in twins if not c.args]
@@ -52,6 +54,7 @@ def model_behind(context: Context, call: ast.Call) -> ast.expr | None:
             and dotted(model)
             and optimizers
             and all(context.setup.optimizers.holds_exactly(o, model) for o in optimizers)
+            and not any(may_gain_parameters(context.flow, model, each) for each in built)
         ):
             return model
     return None

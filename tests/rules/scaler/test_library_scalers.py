@@ -159,3 +159,33 @@ def test_is_left_whole_where_a_library_may_still_need_apex(edits):
 
     assert done.outcomes == ["manual"]
     assert done.texts["train.py"] == script
+
+
+SUBCLASS = """
+import torch
+from apex import amp
+from toolkit import Trainer
+
+def probe(features, labels):
+    head = torch.nn.Linear(4, 2)
+    torch.nn.functional.cross_entropy(head(features), labels).backward()
+
+class Ours(Trainer):
+    def evaluate(self):
+        probe(*self.features())
+
+    def train(self, net, data):
+        net, self.optimizer = amp.initialize(net, self.optimizer)
+        for x in data:
+            {backward}
+            self.optimizer.step()
+            self.evaluate()
+"""
+
+
+@pytest.mark.parametrize(
+    ("backward", "outcome"),
+    [("self.training_step(net, x)", "manual"), ("net(x).sum().backward()", "native")],
+)
+def test_a_librarys_base_class_may_scale_the_loss(backward, outcome):
+    assert migrated({"ours.py": SUBCLASS.format(backward=backward)}).outcomes == [outcome]

@@ -409,3 +409,33 @@ main()
 
 def test_a_scaler_that_a_later_initialize_shares_gets_a_name(tmp_path):
     compare(tmp_path, STARTED_APART)
+
+
+GROWING = """
+net = network()
+opt = torch.optim.SGD(net.parameters(), lr=0.1)
+net, opt = amp.initialize(net, opt, verbosity=0)
+{grow}
+for x in BATCHES:
+    opt.zero_grad()
+    with amp.scale_loss(mse_loss(net(x), x), opt) as scaled:
+        scaled.backward()
+    clip_grad_norm_(amp.master_params(opt), 1.0)
+    opt.step()
+report(net[:3].apply(lambda layer: setattr(layer, "start", net.start)))
+"""
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        "net.add_module('extra', torch.nn.Linear(8, 8))",
+        "net.extra = torch.nn.Linear(8, 8)",
+        "def grow(model):\n    model.append(torch.nn.Linear(8, 8))\ngrow(net)",
+        "net.train()",
+    ],
+)
+def test_a_layer_that_the_optimizer_lacks_stays_out_of_its_clip(grow, tmp_path):
+    text, _ = compare(tmp_path, GROWING.format(grow=grow))
+
+    assert ("clip_grad_norm_(net.parameters()" in text) == ("Linear" not in grow)
