@@ -61,6 +61,8 @@ def install(undo: ExitStack) -> None:
         (_without_float64, builtins, _LOSSES_IN_NN),
         (_promoted, torch, _ARITHMETIC),
         (_promoted, Tensor, (*_ARITHMETIC, *_OPERATORS)),
+        (_promoted_target, Tensor, ("__iadd__", "__isub__", "__imul__", "__itruediv__")),
+        (_in_float, Tensor, ("__ipow__",)),
         (_in_float, torch, ("grid_sampler",)),
         (_in_float, functional, ("local_response_norm", "multilabel_soft_margin_loss")),
         (_float32_stays, torch, ("spmm", "dsmm")),
@@ -113,6 +115,13 @@ def _promoted(original: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]
         is_mixed = {first.dtype, second.dtype} == {torch.float16, torch.float32}
         if is_mixed and not (first.dim() and second.dim()) and "out" not in kwargs:
             return _in_float(original, args, kwargs)
+    return original(*args, **kwargs)
+
+
+def _promoted_target(original: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`half += fp32` works on a float32 copy, to which Python then binds the name."""
+    if args[0].dtype == torch.float16 and getattr(args[1], "dtype", None) == torch.float32:
+        return _in_float(original, args, kwargs)
     return original(*args, **kwargs)
 
 

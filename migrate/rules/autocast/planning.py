@@ -14,6 +14,7 @@ from ...analysis.python.memo import Worklist
 from ...analysis.python.syntax import arguments, find, last_name, receiver
 from ...analysis.schedule.sorting import Schedule
 from ..casts import fp32_products, op_differences
+from ..casts.augmented import widen_augmented
 from ..casts.bce import run_bce_in_fp32
 from ..casts.custom_functions import restore_casts_in_backward
 from ..casts.epsilons import widen_before_epsilons
@@ -100,6 +101,7 @@ def _restore_casts(
         op_differences.note_response_norms(context)
         widen_before_epsilons(context, widener, coverage)
     if any("O1" in i.levels and not i.halves_weights for i in context.setup.initializes):
+        widen_augmented(context, widener, coverage)
         fp32_products.keep_fp32_products(context, widener, coverage)
         note_scripted_products(context, coverage)
     run_bce_in_fp32(context, widener, coverage)

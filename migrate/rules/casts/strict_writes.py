@@ -107,17 +107,25 @@ def _is_buffer(context: Context, target: ast.expr) -> bool:
     made = sole_value(target)
     if isinstance(made, ast.Call) and last_name(made.func) in _BUFFERS:
         return context.passes.callees.is_torch_op(made)
-    registrations = filter(None, map(call_of, module_of(target).mentions("register_buffer")))
-    names = {f"self.{constant(argument(call, 0, 'name'))}" for call in registrations}
-    return dotted(made) in names or context.tensors.is_tensor(made)
+    return _is_registered(made) or context.tensors.is_tensor(made)
 
 
-def _is_tensor(context: Context, precision: Precision, value: ast.expr) -> bool:
+def _is_registered(tensor: ast.expr) -> bool:
+    registrations = filter(None, map(call_of, module_of(tensor).mentions("register_buffer")))
+    return dotted(tensor) in {f"self.{constant(argument(c, 0, 'name'))}" for c in registrations}
+
+
+def is_stored_tensor(context: Context, value: ast.expr) -> bool:
+    """A parameter or a buffer, or a slice of one."""
     whole = value.value if isinstance(value, ast.Subscript) else value
     makers = context.flow.makers(context.flow.values(whole))
     is_parameter = bool(makers) and all(each.endswith(".Parameter") for each in makers)
+    return is_parameter or _is_registered(whole)
+
+
+def _is_tensor(context: Context, precision: Precision, value: ast.expr) -> bool:
     is_half = precision.may_be_half(value) and not _may_be_a_number(context, value)
-    return is_parameter or is_half or context.tensors.is_tensor(value)
+    return is_stored_tensor(context, value) or is_half or context.tensors.is_tensor(value)
 
 
 def _may_be_a_number(context: Context, value: ast.expr) -> bool:

@@ -9,6 +9,7 @@ from ...analysis.dtypes.precision import Precision
 from ...analysis.dtypes.tensors import is_written_into
 from ...analysis.forward.coverage import Coverage
 from ...analysis.project.skipping import is_skipped
+from ...analysis.python.bindings import as_read
 from ...analysis.python.modules import module_of, text_of
 from ...analysis.python.syntax import call_of, dotted, last_name, parent, receiver, statement_of
 from ..context import Context
@@ -56,6 +57,15 @@ class Widener:
         """`value` may be a variable that is assigned, which is then cast in the next statement."""
         if self.write(value, is_tensor):
             self.precision.learn_widened(value)
+
+    def widen_before(self, update: ast.AugAssign, name: ast.Name) -> None:
+        """In fp32 it stays the same tensor, so whoever else holds it still sees the change."""
+        is_plain = self.takes_plain_cast(as_read(name))
+        cast = (
+            f"{name.id}.float()" if is_plain else f"{self._function(name, True, False)}({name.id})"
+        )
+        self.context.edits.before(update, f"{name.id} = {cast}")
+        self.precision.learn_widened(name)
 
     def finish(self, coverage: Coverage) -> None:
         """Writes the casts that had to wait for the blocks."""
