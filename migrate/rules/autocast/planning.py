@@ -14,7 +14,6 @@ from ...analysis.python.memo import Worklist
 from ...analysis.python.syntax import arguments, find, last_name, receiver
 from ...analysis.schedule.sorting import Schedule
 from ..casts import fp32_products, op_differences
-from ..casts.augmented import widen_augmented
 from ..casts.bce import run_bce_in_fp32
 from ..casts.custom_functions import restore_casts_in_backward
 from ..casts.epsilons import widen_before_epsilons
@@ -24,6 +23,7 @@ from ..casts.float64_inputs import narrow_float64_inputs
 from ..casts.hand_cast import HandCastWidener, hand_cast
 from ..casts.masks import limit_masks
 from ..casts.own_blocks import note_questions_about_autocast, serve_own_blocks
+from ..casts.promotions import restore_promotions
 from ..casts.strict_writes import match_strict_writes
 from ..casts.torchscript import note_scripted_products
 from ..casts.uncast_inputs import note_uncast_inputs
@@ -101,7 +101,7 @@ def _restore_casts(
         op_differences.note_response_norms(context)
         widen_before_epsilons(context, widener, coverage)
     if any("O1" in i.levels and not i.halves_weights for i in context.setup.initializes):
-        widen_augmented(context, widener, coverage)
+        restore_promotions(context, widener, coverage)
         fp32_products.keep_fp32_products(context, widener, coverage)
         note_scripted_products(context, coverage)
     run_bce_in_fp32(context, widener, coverage)

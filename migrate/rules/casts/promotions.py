@@ -1,14 +1,13 @@
-"""At O1 `half += fp32` gave a new tensor in fp32. Under autocast the sum would stay half."""
+"""Arithmetic of a half tensor and an fp32 one, whose result O1 made fp32 and torch does not."""
 
 import ast
-from collections.abc import Iterator
 
 from ... import codes
 from ...analysis.dtypes.torch_ops import LOWERED, SHAPING
 from ...analysis.forward.coverage import Coverage
 from ...analysis.project.skipping import is_skipped
 from ...analysis.python.bindings import as_read, sole_value
-from ...analysis.python.syntax import constant, find, last_name, unique
+from ...analysis.python.syntax import arguments, constant, find, last_name, unique
 from ..context import Context
 from .op_differences import is_changed, is_editable
 from .strict_writes import is_stored_tensor
@@ -17,15 +16,48 @@ from .widening import Widener
 _LARGEST_HALF = 65504
 _PROMOTED = (ast.Add, ast.Sub, ast.Mult, ast.Div)
 _KEEPS_THE_DTYPE = SHAPING - {"to", "type", "type_as"}
-_WITH_A_WEIGHT_OR_MASK = r"\w ?[-+*/]= ?.*(self\.|\de\+?\d)"
+_WORTH_PARSING = r"[-+*/]= ?.*(self\.|\de\+?\d)|\*\*=|/ ?\(?[\w.]+\.sum\(\w*\)"
 
 
-def widen_augmented(context: Context, widener: Widener, coverage: Coverage) -> None:
-    for update, name in _updates(context):
+def restore_promotions(context: Context, widener: Widener, coverage: Coverage) -> None:
+    program = context.program
+    parts = program.modules_with("forward", pattern=_WORTH_PARSING)
+    code = [
+        s for m in unique([*program.own_modules, *parts]) for each in m.scopes for s in each.body
+    ]
+    _widen_updated(context, widener, coverage, find(ast.AugAssign, *code))
+    for quotient in find(ast.BinOp, *code):
+        share, is_division = quotient.left, isinstance(quotient.op, ast.Div)
+        if not (is_division and _is_a_total(context, quotient.right)):
+            continue
+        if is_changed(context, coverage, share) and widener.precision.may_be_half(share):
+            widener.widen(share, is_tensor=True)
+
+
+def _is_a_total(context: Context, divisor: ast.expr) -> bool:
+    """torch rounds a tensor of no dimensions to the other's dtype, so a large sum to infinity."""
+    total = sole_value(divisor)
+    if isinstance(total, ast.BinOp) and isinstance(total.op, ast.Add):
+        total = total.left  # with an epsilon
+    if not (isinstance(total, ast.Call) and last_name(total.func) == "sum"):
+        return False
+    callees = context.passes.callees
+    return callees.is_torch_op(total) and arguments(total) in ([], [callees.operand_of(total)])
+
+
+def _widen_updated(
+    context: Context, widener: Widener, coverage: Coverage, updates: list[ast.AugAssign]
+) -> None:
+    """Python bound the name to the fp32 copy that Apex updated."""
+    for update in updates:
+        name = update.target
+        if not (isinstance(name, ast.Name) and isinstance(update.op, (*_PROMOTED, ast.Pow))):
+            continue
         if not (is_changed(context, coverage, update) and is_editable(context, update)):
             continue
         old = as_read(name)
-        if not (_is_fp32(widener, update.value) and widener.precision.may_be_half(old)):
+        is_promoted = isinstance(update.op, ast.Pow) or _is_fp32(widener, update.value)
+        if not (is_promoted and widener.precision.may_be_half(old)):
             continue
         source = sole_value(old)
         if _is_of_weights(context, source):
@@ -38,15 +70,6 @@ def widen_augmented(context: Context, widener: Widener, coverage: Coverage) -> N
         else:
             message = f"if `{name.id}` is a half tensor, it now stays one; Apex made it fp32 here"
             context.plan.note(codes.HALF_OUTPUTS, update, message)
-
-
-def _updates(context: Context) -> Iterator[tuple[ast.AugAssign, ast.Name]]:
-    program = context.program
-    parts = program.modules_with("forward", pattern=_WITH_A_WEIGHT_OR_MASK)
-    for scope in (s for module in unique([*program.own_modules, *parts]) for s in module.scopes):
-        for update in find(ast.AugAssign, *scope.body):
-            if isinstance(update.op, _PROMOTED) and isinstance(update.target, ast.Name):
-                yield update, update.target
 
 
 def _is_fp32(widener: Widener, value: ast.expr) -> bool:

@@ -1,4 +1,4 @@
-"""`half += fp32` gave fp32 at O1, as NVIDIA's Apex does on these programs."""
+"""Arithmetic that O1 promoted to fp32."""
 
 import pytest
 
@@ -32,6 +32,10 @@ def dtypes(folder, **options):
         ("h += (1 - mask) * -1e9", "torch.float32"),
         ("h += self.body(x)", "torch.float16"),
         ("h += self.shift.to(h.dtype)", "torch.float16"),
+        ("h **= 2", "torch.float32"),
+        ("h = h / (h.abs().sum() + 1e-6)", "torch.float32"),
+        ("total = torch.sum(mask + 1000)\nh = h / total", "torch.float32"),
+        ("h = h / sum([1, 2])", "torch.float16"),
         ("h /= 2", "torch.float16"),
     ],
 )
