@@ -43,6 +43,7 @@ _WITHOUT_TORCH = re.compile(
     r"|torchaudio\.load\w*|torchvision\.io\.read_\w+"
 )
 _LAYER_PACKAGE = re.compile(r"^(torch\.nn|timm\.(loss|data))\.(\w+\.)*")
+_LAYER_CLASS = re.compile(r"torch\.nn\.(?!Parameter|Buffer)[A-Z]\w+")
 _WRAPPERS = (
     *("DataParallel", "deepcopy", "convert_syncbn_model", "convert_sync_batchnorm"),
     INITIALIZE,
@@ -218,6 +219,12 @@ class Callees:
         names = self.flow.externals(call.func) or self.makers(call)
         is_foreign = names and not self.flow.calls.resolved(call)
         return bool(is_foreign) and all(map(_WITHOUT_TORCH.fullmatch, names))
+
+    def builds_layer(self, call: ast.Call) -> bool:
+        """`nn.Embedding(...)`, which is no tensor, whatever its arguments are."""
+        is_outside = all(isinstance(x, v.External) for x in self._of(call))
+        names = self.flow.externals(call.func) if is_outside else []
+        return bool(names) and all(map(_LAYER_CLASS.fullmatch, names))
 
     def is_from_a_library(self, call: ast.Call) -> bool:
         """Opaque, and not just because we lost track of what is called."""

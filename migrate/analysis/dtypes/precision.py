@@ -361,7 +361,9 @@ class Precision:
         is_network = passes.kind(call) in (Kind.MODEL, Kind.NETWORK)
         if passes.callees.is_torch_loss(call) or (is_network and not self._is_cast(call)):
             return
-        if self._is_from(call, "torch.utils.data.") or passes.callees.is_without_torch(call):
+        if passes.callees.builds_layer(call) or passes.callees.is_without_torch(call):
+            return
+        if self._is_from(call, "torch.utils.data."):
             return
         if self._builds_object(call):
             yield from [Half.INSIDE] if any(map(self.may_be_half, arguments(call))) else ()

@@ -31,6 +31,7 @@ from ..python.syntax import (
     parent,
     receiver,
     root_name,
+    targets_in,
     unique,
     walk_local,
 )
@@ -196,6 +197,7 @@ class Passes:
         # `x.convert_model(...)` is a method; `x.model(...)` and a variable are networks.
         is_method = isinstance(callee, ast.Attribute) and "_" in name and not is_self(callee.value)
         named_so = is_used and not is_method and guesses.sounds_like_a_network(name)
+        named_so = named_so and not _builds_keras_model(call)
         is_pass = callee is not call.func or (named_so and not self.gives_module(call))
         return Kind.NETWORK if is_pass else None
 
@@ -476,6 +478,14 @@ def is_data_loop(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
     parts = receiver(source, "items", "keys", "values") is not None
     in_module = scope_of(loop).name == "forward"
     return not (counts or parts or in_module) and guesses.sounds_like_data(source)
+
+
+def _builds_keras_model(call: ast.Call) -> bool:
+    """Keras makes its weights in a first call, as where `from_pretrained` reads a TF checkpoint."""
+    results = targets_in(above) if isinstance(above := parent(call), ast.Assign) else []
+    if not (results and argument(call, None, "training")) or any(map(uses_of, results)):
+        return False
+    return any(each.name == "tensorflow" for each in find(ast.alias, *scope_of(call).body))
 
 
 def _is_stored(value: ast.Name) -> bool:

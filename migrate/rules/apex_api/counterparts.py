@@ -123,8 +123,16 @@ class Replacement:
                 raise NotTheSame(f"its `{name}` argument does not carry over to torch's")
 
     def must_be_called(self) -> None:
-        if not (self.use.call or is_only_tested(self.use.node)):
+        if not (self.use.call or is_only_tested(self.use.node) or _annotates(self.use.node)):
             raise NotTheSame("it is subclassed or passed on, and torch's takes other arguments")
+
+
+def _annotates(node: ast.AST) -> bool:
+    """A parameter or a result. Unlike that of a field, such an annotation builds nothing."""
+    above = parent(node)
+    if isinstance(above, ast.Subscript | ast.Tuple | ast.List | ast.BinOp):
+        return _annotates(above)
+    return isinstance(above, ast.arg) or getattr(above, "returns", None) is node
 
 
 def _keep_buffers_local(made: Replacement) -> None:

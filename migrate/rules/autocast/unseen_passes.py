@@ -1,6 +1,7 @@
 """Passes that Apex cast and autocast does not reach. They are more exact, but get a note."""
 
 import ast
+import re
 from collections.abc import Iterator
 from itertools import islice
 
@@ -14,7 +15,7 @@ from ...analysis.forward.passes import Effect, Kind, called_object, is_lazy_map
 from ...analysis.forward.untraced_passes import is_looked_up, is_untraced
 from ...analysis.python import values as v
 from ...analysis.python.bindings import reads_of_result
-from ...analysis.python.modules import Scope, scope_of, text_of
+from ...analysis.python.modules import Scope, module_of, scope_of, text_of
 from ...analysis.python.syntax import (
     Function,
     arguments,
@@ -33,13 +34,17 @@ _RUNNERS = frozenset(
     | {"map", "starmap", "tree_map", "submit"}
 )
 """Functions of torch and of Python that call what they are given."""
+_HELPERS_OF_TIMM = re.compile(
+    r"timm\.(models|utils)\.(\w+\.)?"
+    r"((resume|load)_checkpoint|get_state_dict|unwrap_model|reduce_tensor|distribute_bn)"
+)
 _IMPLICIT = ("__getitem__", "__iter__", "__next__")
 
 _Found = Iterator[tuple[ast.AST, str]]
 
 
 def note_unseen_passes(context: Context, coverage: Coverage, demand: Demand) -> None:
-    found = [
+    candidates = [
         *_left_out(context, coverage, demand),
         *_run_by_outside_code(context, coverage),
         *_untraced(context, coverage, demand),
@@ -48,10 +53,22 @@ def note_unseen_passes(context: Context, coverage: Coverage, demand: Demand) -> 
         *_never_seen_called(context),
         *_never_run(context, coverage),
     ]
+    found = [(node, why) for node, why in candidates if not _is_timms_helper(context, node)]
     for number, (node, message) in enumerate(found[:_MAX_NOTES], 1):
         rest = [context.project.describe(other, node) for other, _ in found[_MAX_NOTES:]]
         also = f" (likewise {', '.join(rest)})" if rest and number == _MAX_NOTES else ""
         context.plan.note(codes.PASS_STAYS_FP32, node, message + also)
+
+
+def _is_timms_helper(context: Context, call: ast.AST) -> bool:
+    """It saves, loads or averages, and runs no network."""
+    if not isinstance(call, ast.Call):
+        return False
+    names = context.flow.externals(call.func)
+    if isinstance(call.func, ast.Name) and not context.flow.values(call.func):
+        stars = (each.module for each in module_of(call).star_imports if not each.level)
+        names = [f"timm.utils.{call.func.id}"] if "timm.utils" in stars else []
+    return bool(names) and all(map(_HELPERS_OF_TIMM.fullmatch, names))
 
 
 def _left_out(context: Context, coverage: Coverage, demand: Demand) -> _Found:

@@ -25,6 +25,7 @@ from ...analysis.python.syntax import (
 )
 from ...analysis.python.values import Partial, Value
 from ..context import Context
+from .hooks import stays_in_a_pass
 from .widening import Widener
 
 
@@ -63,7 +64,7 @@ def _model_calls(context: Context) -> list[ast.Call]:
 def widen_exits(
     context: Context, widener: Widener, coverage: Coverage, loss_calls: list[ast.Call]
 ) -> None:
-    _widen_hooked(context, widener)
+    _widen_hooked(context, widener, coverage)
     criteria = _untraced_criteria(context, loss_calls)
     # A variable is cast where it is set, not where it is given away: the taker may write to it.
     takers = (c for c in find(ast.Call, *coverage.regions) if _takes_away(context, c, criteria))
@@ -114,7 +115,7 @@ def _viewed(context: Context, value: ast.expr) -> ast.expr:
     return _viewed(context, value.value) if isinstance(value, ast.Subscript) else value
 
 
-def _widen_hooked(context: Context, widener: Widener) -> None:
+def _widen_hooked(context: Context, widener: Widener, coverage: Coverage) -> None:
     hooks = context.program.forward_hooks
     kept = [value for hook in hooks for value in _kept_by(hook) if _uses_arguments(value, hook)]
     # The gradient of a copy is not that of the activation.
@@ -122,7 +123,7 @@ def _widen_hooked(context: Context, widener: Widener) -> None:
     for value in filter(widener.precision.may_be_half, kept):
         if asks and receiver(value, "detach") is None:
             widener.note(value, "its gradient may be asked for")
-        else:
+        elif not stays_in_a_pass(widener, coverage, value):
             widener.widen(value)
 
 
