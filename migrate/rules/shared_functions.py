@@ -23,7 +23,6 @@ from .spelling import fresh_name
 _LOOKS_ELSEWHERE_FIRST = re.compile(r"\bsys\.path ?(\.insert|=|\[[\d:]*\] ?=)")
 _PACKAGE = re.compile(r"(?m)^(?:import|from) (\w+)")
 _ALWAYS_THERE = {*sys.stdlib_module_names, "torch", "numpy"}
-_MOST_WRITTEN_OUT = 2
 
 
 def define(edits: Edits, at: ast.AST, source: str, name: str | None = None) -> str:
@@ -92,7 +91,7 @@ def share_functions(
 
 
 def _write_out(edits: Edits, module: Module) -> None:
-    """A function is not worth its lines where one or two short expressions do its work."""
+    """A function is not worth its lines where one short expression does its work."""
     file = edits.files[module]
     for name in list(file.definitions) if file.written_out else ():
         calls = {value: (f"{name}(", value, ")") for value in file.written_out}
@@ -102,11 +101,10 @@ def _write_out(edits: Edits, module: Module) -> None:
         )
         uses = [text for text in (*edits.texts_in(module.tree), *others) if name in text]
         is_alone = all(edits.texts_in(value) == [f"{name}(", ")"] for value in short)
-        if is_alone and 0 < len(short) == len(uses) <= _MOST_WRITTEN_OUT:
+        if is_alone and len(short) == len(uses) == 1:
             del file.definitions[name]
-            for value in short:
-                file.nodes[value].replacements.clear()
-                edits.replace(*file.written_out[value])
+            file.nodes[short[0]].replacements.clear()
+            edits.replace(*file.written_out[short[0]])
 
 
 def _source(lines: list[str]) -> str:

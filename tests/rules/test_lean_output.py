@@ -224,3 +224,166 @@ def test_a_new_function_has_two_blank_lines_above_it(tmp_path):
     )
     rewrite(write_files(tmp_path, {"train.py": head + body}))
     assert "import nn\n\n\ndef half_to_float" in (tmp_path / "train.py").read_text()
+
+
+def test_an_optimizer_that_arrives_in_starred_arguments_may_have_no_scaler(tmp_path):
+    body = RESTARTS.format(between="", again="build(fp16)").replace(
+        "def train(fp16):\n    model, optimizer = build(fp16)", "def train(model, optimizer, fp16):"
+    )
+    start = "model, optimizer = build(FP16)\n    train(model, optimizer, FP16)\n"
+    start += "    if not FP16: train(*copy.deepcopy((model, optimizer)), False)"
+    before, after = migrated(tmp_path, "import copy\n" + body.replace("train(FP16)", start))
+    old, new = (run_program(each, args=["--fp32"], emulate_cuda=True) for each in (before, after))
+    assert old == new != ""
+
+
+@pytest.mark.parametrize("name", ["run_network", "apply"])
+@pytest.mark.parametrize("mode", ["torch.no_grad()", "state.mode"])
+def test_an_evaluation_does_not_stand_in_for_a_training_pass_out_of_sight(tmp_path, name, mode):
+    body = CALLBACKS.replace("self.step_fn(self.state.model, batch)", "self.state.out").replace(
+        "[Loss(),", "[Forward(), Evaluate(), Loss(),"
+    )
+    callbacks = f"""\
+import lib
+
+class Forward:
+    def on_batch_end(self, state):
+        state.out = lib.{name}("student", state.batch)
+
+class Evaluate:
+    def on_batch_end(self, state):
+        with {mode}:
+            state.out = state.model(state.batch)
+
+"""
+    report = rewrite(write_files(tmp_path, {"train.py": HEAD + callbacks + body}))
+    assert [setup["outcome"] for setup in report["setups"]] == ["shim"]
+    assert "AMP103" in {finding["code"] for finding in report["findings"]}
+
+
+def test_a_teachers_pass_does_not_stand_in_for_the_students(tmp_path):
+    trial = Trial(
+        tmp_path,
+        top="import lib",
+        build="lib.NETWORKS.append(self)",
+        before="optimizer.zero_grad()\nwith torch.no_grad():\n    y = model(x.flip(0)).softmax(1)\n"
+        "print(0.0, file=sys.stderr)\nout = lib.run_network(0, x)\nprint(0.0, file=sys.stderr)",
+        output="out",
+    )
+    library = "NETWORKS = []\ndef run_network(number, x):\n    return NETWORKS[number](x)\n"
+    for folder in (trial.before, trial.after):
+        write_files(folder, {"lib.py": library})
+    assert trial.outcome == "native" and trial.agrees()
+
+
+def test_a_network_that_is_loaded_by_name_brings_half_values(tmp_path):
+    layer = """\
+import torch, plots
+
+class Probe(torch.nn.Linear):
+    def forward(self, x):
+        out = super().forward(x)
+        assert plots.show(out).dtype == "float32"
+        return out
+"""
+    plots = "def show(x):\n    return x.detach().cpu().numpy() * 2\n"
+    write_files(tmp_path / "before", {"plots.py": plots, "probes.py": layer})
+    build = 'self.body = pydoc.locate("probes.Probe")(8, 8)'
+    trial = Trial(tmp_path, top="import plots, pydoc", build=build, after="plots.show(x)")
+    assert len(losses(trial.after)) == 8
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "def show(x):\n    return x.cpu().numpy() * 2, x.cpu().numpy() * 3",
+        "import lib\ndef show(x):\n    boxes = lib.Boxes(x)\n    return boxes.cpu().numpy()",
+    ],
+    ids=["twice", "a_librarys_object"],
+)
+def test_a_cast_is_not_written_out_twice_nor_for_what_may_have_no_dtype(tmp_path, top):
+    text = (Trial(tmp_path, top=top + "\nHOOKS = [show]").after / "train.py").read_text()
+    assert "def half_to_float" in text and text.count("== torch.float16") == 1
+
+
+def test_the_function_that_starts_apex_is_given_no_half_values(tmp_path):
+    body = RESTARTS.format(between="", again="build(fp16)").replace(
+        "train(FP16)", "JOBS[0](FP16, torch.ones(2))"
+    )
+    body = body.replace("def train(fp16):", "def train(fp16, prior):\n    prior.cpu().numpy() * 2")
+    _, after = migrated(tmp_path, body.replace("if __name__", "JOBS = [train]\nif __name__"))
+    assert "prior.cpu()" in (after / "train.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("definition", "is_steady"),
+    [
+        ("@functools.cache\ndef fp16(): pass", True),
+        ("class Other:\n    @property\n    def fp16(self): pass", False),
+    ],
+    ids=["function", "property"],
+)
+def test_a_decorated_function_does_not_change_a_flag_of_its_name(tmp_path, definition, is_steady):
+    body = f"""\
+import functools, types
+{definition}
+
+def show(model, args, x):
+    with torch.no_grad():
+        print(model(x).sum().item())
+
+def main(args):
+    model = network()
+    if args.fp16:
+        model = amp.initialize(model, opt_level="O1", verbosity=0)
+    show(model, args, torch.randn(4, 8).cuda())
+
+main(types.SimpleNamespace(fp16=FP16))
+"""
+    _, after = migrated(tmp_path, body)
+    assert ("use_amp" not in (after / "train.py").read_text()) is is_steady
+
+
+@pytest.mark.parametrize("is_installable", [False, True])
+def test_a_script_shares_with_its_package_unless_that_may_be_installed(tmp_path, is_installable):
+    hook = "def show(x):\n    return x.cpu()\nHOOKS = [show]\n"
+    body = hook + RESTARTS.format(between="", again="build(fp16)")
+    files = {
+        "tool/__init__.py": "",
+        "tool/utils.py": "import torch\n" + hook,
+        "tool/train.py": "from tool.utils import HOOKS\n" + HEAD + body,
+        "start.txt": "import runpy\nrunpy.run_module('tool.train', run_name='__main__')\n",
+    }
+    rewrite(write_files(tmp_path, files | ({"setup.py": ""} if is_installable else {})))
+    assert ("def half_to_float" in (tmp_path / "tool/train.py").read_text()) is is_installable
+    assert len(losses(tmp_path, script="start.txt")) == 6
+
+
+@pytest.mark.parametrize(
+    ("use", "is_harmless"),
+    [
+        ("model.get_input_embeddings()", True),
+        ("for p in model.parameters(): p.data_ptr()", True),
+        ("model.rescale()", False),
+        ("lib.perturb(model.get_output_embeddings())", False),
+    ],
+)
+def test_fetching_a_layer_or_an_address_reads_no_gradients(tmp_path, use, is_harmless):
+    body = RESTARTS.format(between="", again="model, optimizer").replace(
+        "        optimizer.step()", f"        {use}\n        optimizer.step()"
+    )
+    network = "nn.Linear(8, 4)" if "parameters" in use else "lib.Network()"
+    source = "import lib\n" + HEAD.replace("nn.Linear(8, 4)", network) + body
+    rewrite(write_files(tmp_path, {"train.py": source}))
+    assert ("unscale_" not in (tmp_path / "train.py").read_text()) is is_harmless
+
+
+def test_what_a_helper_named_forward_returns_is_followed(tmp_path):
+    trial = Trial(
+        tmp_path,
+        top="def forward(net, x):\n    return net(x), net.parameters()",
+        before="optimizer.zero_grad()\nout, weights = forward(model, x)",
+        output="out",
+        after="nn.utils.clip_grad_norm_(weights, 0.1)",
+    )
+    assert trial.outcome == "native" and trial.agrees()

@@ -157,7 +157,7 @@ class Program:
     def _is_dead(self, function: Scope, node: Function) -> bool:
         """Nothing mentions it, and nothing could look it up by a name that is computed."""
         name, module, project = function.name, function.module, self.project
-        if name.startswith("__") or name == "forward" or node.decorator_list:
+        if name.startswith("__") or function.is_forward_method or node.decorator_list:
             return False
         return not (
             any(self._may_mean(each, node) for each in project.mentions(name, near=[module]))

@@ -240,7 +240,7 @@ def _ingredients(flow: Flow, node: ast.AST, model: set[v.Value]) -> list[ast.AST
             return []
         sites = [s for s in flow.calls.resolved(node) if s.callee.name != "__init__"]
         results = [result for site in sites for result in site.callee.results]
-        computes = all(s.callee.name == "forward" for s in sites) and not flow.externals(node.func)
+        computes = all(s.callee.is_forward_method for s in sites) and not flow.externals(node.func)
         # `no_grad` cuts off what a network computes, but not a parameter that is fetched in it.
         is_fetch = "parameter" in unparse(node) or not computes
         if not is_fetch and runs_without_gradients(node, scope_of(node).node):

@@ -197,8 +197,7 @@ class Callees:
             return []
         mentions = flow.project.mentions(method.name, near=[method.module])
         members = (x for x in mentions if isinstance(x, ast.Attribute) and not _is_data(x))
-        own = (each for each in members if not flow.externals(each))  # unlike `operator.add`
-        calls = [call_of(each) for each in own if self._makers(each.value) is None]
+        calls = [call_of(each) for each in members if self._makers(each.value) is None]
         return list(filter(None, calls)) if all(calls) else []
 
     @memoized

@@ -183,7 +183,11 @@ class Precision:
             yield from () if is_module else given.keeps & {Half.MADE}
             return
         callers = self.flow.calls.callers(function)
-        sites = [site for site in callers if self.program.may_run(module_of(site.call))]
+        # A network's file may be loaded by a name in a configuration, or by unpickling.
+        files = {site: module_of(site.call) for site in callers}
+        sites = [
+            s for s, m in files.items() if "forward" in m.definitions or self.program.may_run(m)
+        ]
         for site in sites:
             for verdict in self._passed(site, given):
                 yield from (found := self._settled(verdict))

@@ -46,8 +46,7 @@ class Coverage:
 
     def is_run_by_torch(self, function: Scope) -> bool:
         """A `forward` or a forward hook, which is given whatever the layers before it made."""
-        is_forward = function.name == "forward" and function.owner_class is not None
-        return (is_forward and function not in self.opened) or (
+        return (function.is_forward_method and function not in self.opened) or (
             function in self.program.forward_hooks
         )
 

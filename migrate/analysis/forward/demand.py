@@ -28,6 +28,7 @@ from .indifference import is_indifferent
 from .passes import FP32_WORK, Effect, Kind
 from .slices import Slice, slice_of
 from .untraced_passes import is_untraced, untraced_passes
+from .weight_cache import runs_without_gradients
 
 _PLAIN_METHODS = frozenset(
     {"format", "append", "size", "div", "div_", "mul", "mul_", "add", "type_as"}
@@ -63,7 +64,7 @@ class AsUnderApex:
     in_region = may_be_cast
 
     def is_run_by_torch(self, function: Scope) -> bool:
-        return function.name == "forward" and function not in self.facts.activity
+        return function.is_forward_method and function not in self.facts.activity
 
 
 class Demand:
@@ -106,10 +107,14 @@ class Demand:
         known = {call: any(map(self.passes.is_pass, s.calls)) for call, s in self.slices.items()}
         for backward, sliced in self.slices.items():
             found += filter(self._computes_from_state, sliced.calls)
-            if known[backward]:
+            passes = list(filter(self.passes.is_pass, sliced.calls))
+            # A teacher's or an evaluation's pass is not the one that is trained.
+            if not all(runs_without_gradients(call, scope_of(call).node) for call in passes):
                 continue
-            unknown = [call for call in sliced.calls if self._is_opaque(call)]
-            if not unknown and not (sliced.complete and any(known.values())):
+            unknown = [
+                call for call in sliced.calls if self._is_opaque(call) and call not in passes
+            ]
+            if not (unknown or known[backward]) and not (sliced.complete and any(known.values())):
                 self.without_a_pass.append(backward)
             found += unknown
         return found

@@ -8,7 +8,7 @@ from ..python import values as v
 from ..python.bindings import assigned_value, reaching, sole_value
 from ..python.flow import Flow
 from ..python.modules import Scope, scope_of
-from ..python.syntax import argument, arguments, may_follow
+from ..python.syntax import argument, arguments, branches, may_follow, parent, root_name
 
 _AUTOCAST = ("torch.cuda.amp.autocast",)
 _IDLE = frozenset({("contextlib.suppress",), ("contextlib.nullcontext",)})
@@ -60,13 +60,19 @@ def chosen_manager(facts: Facts, block: ast.With) -> tuple[str, ast.expr] | None
     values = map(assigned_value, bindings)
     kinds = {tuple(facts.flow.externals(value)) if value else (): value for value in values}
     autocast = kinds.pop(_AUTOCAST, None)
-    return (name, autocast) if autocast and set(kinds) <= _IDLE else None
+    root = root_name(autocast) if autocast else None
+    is_at_hand = root is not None and all(
+        isinstance(b, ast.alias) and not branches(b) for b in reaching(root)
+    )
+    return (name, autocast) if autocast and is_at_hand and set(kinds) <= _IDLE else None
 
 
 def _variable_behind(facts: Facts, given: ast.expr | None, home: Scope, seen: set[Scope]) -> str:
     """The variable of `home` that every call after `initialize` hands down to here."""
     if not isinstance(given, ast.Name) or (scope := scope_of(given)) in seen:
         return ""
+    if any(isinstance(parent(x), ast.Compare) for x in scope.module.mentions(given.id)):
+        return ""  # A test of what it holds would change its answer.
     if scope is home:
         return given.id
     parameter, *others = reaching(given) or [given]

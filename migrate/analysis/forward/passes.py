@@ -476,7 +476,7 @@ def is_data_loop(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
     source = loop.iter
     counts = isinstance(source, ast.Call) and dotted(source.func) == "range"
     parts = receiver(source, "items", "keys", "values") is not None
-    in_module = scope_of(loop).name == "forward"
+    in_module = scope_of(loop).is_forward_method
     return not (counts or parts or in_module) and guesses.sounds_like_data(source)
 
 

@@ -9,8 +9,10 @@ from ..python.modules import Scope, scope_of
 from ..python.syntax import (
     arguments,
     call_of,
+    find,
     last_name,
     local_ancestors,
+    loops_around,
     parent,
     receiver,
     statement_of,
@@ -90,8 +92,19 @@ def _shared(passes: Passes, attribute: ast.Attribute) -> list[ast.expr]:
     values = passes.flow.values
     stores = [] if call_of(attribute) else _stores(passes, attribute.attr)
     owners = set(filter(has_identity, values(attribute.value))) if stores else set()
-    own = (x for x in stores if scope_of(x).name != "__init__" and owners & {*values(x.value)})
-    return [attribute.value, *filter(None, map(source_of, own))]
+    own = (x for x in stores if owners & {*values(x.value)} and _is_in_a_step(passes, x))
+    sources = [source for source in map(source_of, own) if source]
+    # One that cannot be seen into may be the pass that trains, whatever the others are.
+    others = [x for x in sources if not any(map(passes.is_pass, find(ast.Call, x)))]
+    is_unseen = any(map(passes.callees.is_opaque, find(ast.Call, *others)))
+    return [attribute.value, *(others if is_unseen else sources)]
+
+
+def _is_in_a_step(passes: Passes, store: ast.Attribute) -> bool:
+    """What is stored while setting up would stand in for a pass that is not seen."""
+    scope = scope_of(store)
+    is_once = scope in passes.activity.after and not loops_around(store)
+    return not (is_once or scope.name == "__init__")
 
 
 def _stored(passes: Passes, attribute: ast.Attribute) -> list[ast.expr]:

@@ -95,10 +95,6 @@ class Escapes:
     def is_remote(self, escape: Escape) -> bool:
         """In a tokenizer or the like: neither the call nor its function has anything trained."""
         function = scope_of(escape.node)
-        if not escape.held and escape.node in self.reach.feeding_losses:
-            assert isinstance(escape.node, ast.Call)
-            if self.passes.is_part_of_model(escape.node.func):
-                return True  # a layer, in the forward pass
         if escape.held or self._is_given_anything(escape.node):
             return False
         if function.module in self.events.setup.modules:
@@ -185,7 +181,7 @@ class Escapes:
             function = site.callee
             yield from self._of_decorators(function)
             if not self.passes.activity.enters(site):
-                if function.name != "forward" or not self._only_runs_a_network(call):
+                if not (function.is_forward_method and self._only_runs_a_network(call)):
                     yield function
                 if Act.READ not in acts and self.events.touches_gradients(function):
                     yield Escape(call, Held.WEIGHTS)

@@ -180,7 +180,7 @@ class Reach:
     def _of_result(self, call: ast.Call) -> Iterator[_Place]:
         name, names = last_name(call.func), outside_names(self.flow, call.func)
         if sites := self.flow.calls.callees(call):
-            functions = [site.callee for site in sites if site.callee.name != "forward"]
+            functions = [site.callee for site in sites if not site.callee.is_forward_method]
             yield from (pause.value for f in functions for pause in f.yields if pause.value)
             if not self.flow.calls.resolved(call):  # `Flow` has the results of the others.
                 yield from (result for function in functions for result in function.results)

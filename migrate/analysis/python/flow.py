@@ -252,7 +252,7 @@ class Flow:
     def _returned(self, call: ast.Call, callee: Value) -> Iterator[Value]:
         if isinstance(callee, v.Class):
             yield v.Instance(callee.node, call)
-        elif isinstance(callee, v.Callable) and body_scope(callee.node).name != "forward":
+        elif isinstance(callee, v.Callable) and not body_scope(callee.node).is_forward_method:
             for result in body_scope(callee.node).results:
                 yield from (x for x in self.values(result) if not self._is_of_heir(x, call, callee))
         elif isinstance(callee, v.Partial):

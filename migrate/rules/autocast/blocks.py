@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from ... import codes
+from ...analysis.apex.outside_users import outside_users
 from ...analysis.forward.demand import Demand
 from ...analysis.forward.passes import Effect
 from ...analysis.forward.weight_cache import mixes_grad_modes
@@ -72,8 +73,9 @@ class Blocks:
         self.context.plan.regions.update(dict.fromkeys(nodes, spell.autocast(nodes[0], enabled)))
         named = enabled and switches.names.name(enabled, joined or statement_of(nodes[0]))
         autocast = spell.autocast(nodes[0], named)
+        trains = any(map(switches.computes_loss, nodes)) or outside_users(self.context.setup)
         if any(Effect.WRITES_WEIGHTS in self.demand.effects(node) for node in nodes) or (
-            any(map(switches.computes_loss, nodes)) and mixes_grad_modes(self.context, nodes)
+            trains and mixes_grad_modes(self.context, nodes)
         ):
             autocast = autocast[:-1] + ", cache_enabled=False)"
             self.context.plan.regions[nodes[0]] += " without its cache"

@@ -226,5 +226,5 @@ class Switches:
 
 
 def _is_extensible(function: Scope) -> bool:
-    is_called_by_torch = function.name == "forward" or function.name.startswith("__")
+    is_called_by_torch = function.is_forward_method or function.name.startswith("__")
     return isinstance(function.node, Function) and not is_called_by_torch

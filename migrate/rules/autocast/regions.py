@@ -64,9 +64,8 @@ class Regions:
         self.switches = switches
         self.demand = demand
         # A trainer that is a module gets its region around the call of its `forward`.
-        roots = [
-            r for r in context.activity.roots if r.name != "forward" or context.events.trains(r)
-        ]
+        trains = context.events.trains
+        roots = [r for r in context.activity.roots if not r.is_forward_method or trains(r)]
         self.coverage = Coverage(self.passes, context.program, [*context.activity.after, *roots])
         self.placement = Placement(self.coverage)
 
@@ -371,14 +370,23 @@ class Regions:
         is_always_o1 = all(
             i.levels == {"O1"} and "enabled" not in i.options for i in context.setup.initializes
         )
-        needs_no_cache = Effect.WRITES_WEIGHTS in self.demand.effects(block) or (
-            mixes_grad_modes(context, block.body)
+        # The variable would also turn the cache on again inside a block of ours elsewhere.
+        blocks = (b for scope in context.activity.scopes for b in find(ast.With, *scope.body))
+        needs_no_cache = any(
+            Effect.WRITES_WEIGHTS in self.demand.effects(b) or mixes_grad_modes(context, b.body)
+            for b in blocks
+            if own_autocast(context.flow, b)
         )
         fits = is_default and is_always_o1 and not needs_no_cache and self._can_wrap(block)
         return chosen_manager(context, block) if fits else None
 
     def _check_training_is_covered(self) -> None:
         for sliced in self.demand.slices.values():
+            presumed = [call for call in sliced.calls if call in self.demand.presumed]
+            if presumed and not any(map(self._has_its_precision, presumed)):
+                raise Obstacle(
+                    codes.FORWARD_NOT_FOUND, presumed[0], self._why_uncovered(presumed[0])
+                )
             for call in sliced.calls:
                 kind = self.passes.kind(call)
                 cast = kind is Kind.MODEL or (
@@ -395,6 +403,12 @@ class Regions:
                     ):
                         continue
                     raise Obstacle(codes.FORWARD_NOT_FOUND, call, self._why_uncovered(call))
+
+    def _has_its_precision(self, call: ast.Call) -> bool:
+        """Or else its function was sorted into regions, and it is checked by itself."""
+        coverage = self.coverage
+        is_sorted = scope_of(statement_of(call)) in coverage.opened
+        return is_sorted or coverage.may_be_cast(call) or not self.context.activity.covers(call)
 
     def _why_uncovered(self, call: ast.Call) -> str:
         if self.switches.is_reachable(call):

@@ -105,8 +105,10 @@ class Widener:
         while (call := call_of(parent(outer) or outer)) and receiver(call) is outer:
             outer = call
             methods.append(last_name(call.func))
+        makers = self.context.flow.makers(self.context.flow.values(inner))
         is_tensor = self.context.tensors.is_floating(value) or (
             [name for name in methods if name not in _KEEP_THE_DTYPE][:2] == ["cpu", "numpy"]
+            and all(maker.startswith("torch.") for maker in makers)
             and not self.context.program.modules_with("numpy", pattern=r"def {}\(")
         )
         return inner if is_tensor and isinstance(inner, ast.Name) else None

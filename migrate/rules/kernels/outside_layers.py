@@ -48,7 +48,7 @@ def _layers(flow: Flow, module: Module, regions: list[ast.AST]) -> list[tuple[as
         for call in scope.calls:
             if isinstance(statement_of(call), ast.Raise | Function):
                 continue  # An exception, or a default that was made at import.
-            if scope.name == "forward" or any(within(call, region) for region in regions):
+            if scope.is_forward_method or any(within(call, region) for region in regions):
                 names = flow.externals(call.func) + flow.makers(flow.values(call.func))
                 found += [(call, name) for name in names]
             elif last_name(call.func) in ("Sequential", "ModuleList", "add_module"):

@@ -75,8 +75,10 @@ def has_scaler(home: Home, holder: ast.expr) -> bool:
         root = v.origin(value)
         if isinstance(root, v.Unknown) and isinstance(root.node, ast.arg):
             function = scope_of(root.node)
-            is_traced = set(flow.calls.callers(function)) == set(flow.calls.sites(function))
-            is_known = is_traced and not flow.calls.escapes(function)
+            sites = flow.calls.sites(function)
+            is_traced = set(flow.calls.callers(function)) == set(sites)
+            is_spelled = all(site.argument(root.node) for site in sites)  # not in `*args`
+            is_known = is_traced and is_spelled and not flow.calls.escapes(function)
             if not (is_known and home.has_all_callers_in_sight(function)):
                 return False
         elif isinstance(root, v.Returned):  # A factory makes another one at each of its calls.

@@ -5,9 +5,18 @@ from typing import NoReturn
 
 from ... import codes
 from ...analysis.apex.outside_users import is_timms, outside_users, runs_timms_scaler
+from ...analysis.conditions.invariance import is_steady, varies_by_call
 from ...analysis.python.bindings import reaching, read_at
 from ...analysis.python.modules import bound_name, module_of, scope_of
-from ...analysis.python.syntax import argument, parent, unparse
+from ...analysis.python.syntax import (
+    argument,
+    branches,
+    early_exits,
+    loops_around,
+    parent,
+    receiver,
+    unparse,
+)
 from ..context import Context
 from ..outcome import OutOfSight
 
@@ -28,15 +37,39 @@ def replace_library_scalers(context: Context) -> None:
 
 
 def _native_one_does_the_same(context: Context) -> bool:
-    calls = (call for scope in context.activity.scopes for call in scope.calls)
+    calls = [call for scope in context.activity.scopes for call in scope.calls]
     steps = [call for call in calls if runs_timms_scaler(context.flow, call)]
     clipping = (call for call in steps if argument(call, 2, "clip_grad") is not None)
+    plain = [c for c in calls if context.passes.is_backward(c) and context.activity.covers(c)]
     return (
         (context.options.device, context.options.dtype) == ("cuda", "float16")
         and not context.setup.uses
         and not any("loss_scale" in each.options for each in context.setup.initializes)
         and all(argument(call, None, "parameters") is not None for call in clipping)
+        # It divides the whole gradient by the scale. Apex divided only what it had just added.
+        and all(map(_starts_from_zero, steps))
+        and all(any(_runs_instead(context, call, step) for step in steps) for call in plain)
     )
+
+
+def _starts_from_zero(step: ast.Call) -> bool:
+    """A `zero_grad` runs whenever it does."""
+    return any(
+        set(branches(call)) <= set(branches(step))
+        and set(early_exits(call)) <= set(early_exits(step))
+        and loops_around(call) == loops_around(step)
+        for call in scope_of(step).calls
+        if receiver(call, "zero_grad")
+    )
+
+
+def _runs_instead(context: Context, backward: ast.Call, step: ast.Call) -> bool:
+    """For the whole run, as in the `else` of `if loss_scaler is not None:`."""
+    tests = (
+        branch.test for branch, truth in branches(step) if (branch, not truth) in branches(backward)
+    )
+    activity = context.activity
+    return any(is_steady(test, activity) and not varies_by_call(test, activity) for test in tests)
 
 
 def _replace(context: Context, built: ast.Call, users: list[ast.Call]) -> None:

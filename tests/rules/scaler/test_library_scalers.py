@@ -133,8 +133,13 @@ def test_apexs_branch_takes_the_native_scaler_and_autocast(mode, dtype, tmp_path
             ("= ApexScaler", "= utils.ApexScaler"),
             ("= NativeScaler", "= utils.NativeScaler"),
         ],
+        [(CHOICE, "from torch.cuda.amp import autocast; caster = autocast")],
+        [("    for x in data:", "    assert caster is suppress\n    for x in data:")],
     ],
-    ids=["not handed down", "set later", "set inside", "no block", "alone", "guarded", "attribute"],
+    ids=[
+        *("not handed down", "set later", "set inside", "no block", "alone", "guarded"),
+        *("attribute", "imported in its branch", "compared"),
+    ],
 )
 def test_neighbours_train_alike(edits, tmp_path):
     trains_alike(tmp_path, changed(*edits), "apex")
@@ -149,8 +154,19 @@ def test_neighbours_train_alike(edits, tmp_path):
         [("verbosity=0", "loss_scale=128.0")],
         [("if stepper is not None:", "if isinstance(stepper, ApexScaler):")],
         [("verbosity=0", "cast_model_type=None, patch_torch_functions=True")],
+        [("opt.zero_grad()", "if x.sum() > 0: opt.zero_grad()")],
+        [("if stepper is not None:", "if x.sum() > 0:")],
+        [
+            (
+                "        if stepper is",
+                "        loss.backward(retain_graph=True)\n        if stepper is",
+            )
+        ],
     ],
-    ids=["library", "name", "no parameters", "static scale", "class test", "would fall back"],
+    ids=[
+        *("library", "name", "no parameters", "static scale", "class test", "would fall back"),
+        *("not always cleared", "plain micro-batches", "plain backward first"),
+    ],
 )
 def test_is_left_whole_where_a_library_may_still_need_apex(edits):
     script = changed(*edits)
@@ -189,3 +205,16 @@ class Ours(Trainer):
 )
 def test_a_librarys_base_class_may_scale_the_loss(backward, outcome):
     assert migrated({"ours.py": SUBCLASS.format(backward=backward)}).outcomes == [outcome]
+
+
+def test_the_variable_does_not_turn_the_cache_on_inside_a_block_that_must_have_none(tmp_path):
+    second = SCRIPT[SCRIPT.index("def epoch") : SCRIPT.index("def main")].replace("epoch", "tune")
+    target = "with torch.no_grad():\n                x = net(x.flip(0))\n            out = net(x)"
+    script = changed(
+        ("def main", second.replace("out = net(x)", target) + "def main"),
+        ("\n\nmain(", "\n    tune(net, opt, [], caster, stepper)\n\nmain("),
+    )
+
+    text = trains_alike(tmp_path, script, "apex").texts["train.py"]
+
+    assert text.count(CHOICE) == text.count("cache_enabled=False") == 1
