@@ -199,6 +199,14 @@ class _Placer:
             inside_guard = event.act is Act.UPDATE and plan.updates_under_guard(event)
             if not inside_guard:
                 return Obstacle(codes.GRADIENT_ORDER, event.node, fault)
+        for _, event in marked.nodes(Act.UPDATE):
+            is_bare = len(event.slots) == 1 and not plan.updates_under_guard(event)
+            if is_bare and event.slots <= plan.idle:
+                message = (
+                    "this optimizer may get no gradients, and `scaler.update()` then raises; step"
+                    " after every backward pass whose gradients are read"
+                )
+                return Obstacle(codes.GRADIENT_ORDER, event.node, message)
         for _, event in marked.nodes(Act.READ):
             is_early = any(event.node is early.node for early in plan.early_readers)
             wrong = outcome.finds(event, Grads.TRUE if is_early else Grads.SCALED)

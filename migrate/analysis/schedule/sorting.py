@@ -39,6 +39,8 @@ class Schedule:
     steps: list[Event] = field(default_factory=list)
     guarded: list[ast.AST] = field(default_factory=list)
     """Steps and readers that may find no gradients."""
+    idle: Slots = frozenset()
+    """The optimizers that a backward pass may leave without any."""
     early_readers: list[Event] = field(default_factory=list)
     """They come before the last backward pass of a step, so they meet scaled gradients."""
     early_sites: list[Event] = field(default_factory=list)
@@ -175,7 +177,9 @@ class _Sorter:
             found = {g for e in twins for slot in e.slots for g in self.outcome.gradients(e, slot)}
             if found != {Grads.NONE}:
                 plan.steps.append(event)
-                if Grads.NONE in found or may_be_idle(self.events, event, plan.backwards):
+                if may_be_idle(self.events, event, plan.backwards):
+                    plan.idle |= event.slots
+                if Grads.NONE in found or plan.idle & event.slots:
                     plan.guarded.append(event.node)
 
     def _sort_readers(self, plan: Schedule) -> None:
@@ -190,7 +194,7 @@ class _Sorter:
                 plan.early_readers.append(event)
             elif pending:
                 plan.readers.append(replace(event, slots=pending))
-                if self.outcome.finds(event, Grads.NONE) & pending:
+                if self._may_find_none(plan, event, pending):
                     plan.guarded.append(event.node)
         early_calls = {event.node for event in plan.early_readers}
         sites = {event: sites_of(self.events, event, early_calls) for event in plan.early_readers}
@@ -253,9 +257,15 @@ class _Sorter:
                 plan.readers.append(
                     replace(reader, slots=reader.slots | self._others_at_risk(event))
                 )
-                if self.outcome.finds(event, Grads.NONE) & reader.slots:
+                if self._may_find_none(plan, event, reader.slots):
                     plan.guarded.append(event.node)
         plan.readers.sort(key=lambda reader: start(reader.node))
+
+    def _may_find_none(self, plan: Schedule, reader: Event, slots: Slots) -> bool:
+        """An idle optimizer may be unscaled if another's step makes sure of the next `update`."""
+        is_shared = len(slots) > 1 and any(slots <= each.slots for each in plan.backwards)
+        idle = frozenset() if is_shared else plan.idle
+        return bool((self.outcome.finds(reader, Grads.NONE) | idle) & slots)
 
     def _add_block(self, plan: Schedule, reader: Event) -> bool:
         block = unscaled_block(self.order, self.outcome, reader)

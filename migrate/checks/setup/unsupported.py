@@ -9,7 +9,7 @@ from ...analysis.apex.setups import Setup
 from ...analysis.gradients.indirect import applied_by
 from ...analysis.python import values as v
 from ...analysis.python.modules import scope_of
-from ...analysis.python.syntax import arguments, constant, last_name, parent, receiver, same
+from ...analysis.python.syntax import arguments, constant, last_name, parent, receiver, same, within
 from ...rules.apex_api.cast_lists import drop_list_edit
 from ...rules.context import Context
 from ...rules.plan import Obstacle
@@ -18,6 +18,8 @@ from ...rules.scaler.checkpoints import LOAD_STATE_DICT, LOSS_SCALERS, STATE_DIC
 _MAX_OPTIMIZERS = 500
 _WALKS_LAYERS = ("apply", "modules", "children", "named_modules", "named_children")
 _WALKS_WEIGHTS = (*_WALKS_LAYERS, "parameters", "named_parameters")
+_RETURN_THE_MODULE = ("eval", "train", "cuda", "to", "requires_grad_")
+_RUN_BY_TORCH = ("train", "eval", "forward")
 _FUNCTIONS = (SCALE_LOSS, MASTER_PARAMS, STATE_DICT, LOAD_STATE_DICT)
 
 
@@ -75,6 +77,8 @@ def check_weights_stay_fp32(context: Context) -> None:
         halved, starts = receiver(call), activity.after.get(scope_of(call), [])
         if not (halved and _casts_to_half(call)):
             continue
+        while inner := receiver(halved, *_RETURN_THE_MODULE):
+            halved = inner
         is_whole = bool(starts) and activity.covers(call) and context.passes.is_model(halved)
         if not (is_whole or _halves_a_part(context, call, halved)) or guards.excludes(call):
             continue
@@ -93,18 +97,32 @@ def _casts_to_half(call: ast.Call) -> bool:
 
 def _halves_a_part(context: Context, call: ast.Call, halved: ast.expr) -> bool:
     """Only a module is cast in place, so only then can the result be dropped."""
-    passes, flow, above = context.passes, context.flow, parent(call)
+    passes, flow, above = context.passes, context.flow, parent(call) or call
+    while isinstance(above, ast.IfExp | ast.Attribute) or receiver(above, *_RETURN_THE_MODULE):
+        above = parent(above) or call
     is_put_back = isinstance(above, ast.Assign) and same(above.targets[0], halved)
-    if not (is_put_back or isinstance(above, ast.Expr)) or passes.is_model(halved):
+    if not (is_put_back or isinstance(above, ast.Expr | ast.Lambda)):
         return False
     walks = [x.call for x in map(v.origin, flow.values(halved)) if isinstance(x, v.Returned)]
     walks += [
         each
         for each in context.program.calls_named("apply")
-        if context.activity.covers(each) and scope_of(call) in applied_by(flow, each)
+        if within(call, each) or scope_of(call) in applied_by(flow, each)
     ]
     # A parameter is cast through its `data`.
     listings = _WALKS_WEIGHTS if last_name(halved) == "data" else _WALKS_LAYERS
-    owners = [receiver(each, *listings) for each in walks if context.activity.covers(each)]
-    owners += [halved] if context.activity.covers(call) else []
-    return any(passes.is_part_of_model(owner) for owner in owners if owner)
+    owners = [receiver(each, *listings) for each in walks]
+    owners += [] if passes.is_model(halved) else [halved]
+    return any(
+        (context.activity.covers(owner) and passes.is_part_of_model(owner))
+        or _is_a_networks_own(context, owner, is_walked=owner is not halved)
+        for owner in filter(None, owners)
+    )
+
+
+def _is_a_networks_own(context: Context, owner: ast.expr, is_walked: bool) -> bool:
+    """A layer, in code that torch runs for its network. Any network may be inside the model."""
+    passes = context.passes
+    scopes = map(scope_of, context.flow.calls.leading_to(owner))
+    is_run = any(each.name in _RUN_BY_TORCH and passes.is_of_a_network(each) for each in scopes)
+    return is_run and (is_walked or passes.is_module(owner))
