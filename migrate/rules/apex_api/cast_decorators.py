@@ -3,6 +3,7 @@
 import ast
 
 from ... import codes
+from ...analysis.apex.flags import is_reexported
 from ...analysis.apex.references import Reference
 from ...analysis.apex.setups import Setup
 from ...analysis.dtypes.torch_ops import (
@@ -17,11 +18,13 @@ from ...analysis.python.syntax import (
     Function,
     argument,
     constant,
+    find,
     last_name,
     may_follow,
     parameters,
     parent,
     statement_of,
+    within,
 )
 from ...options import Options
 from ..autocast.registration import registration
@@ -71,6 +74,8 @@ class Casts:
             off = self.spell.autocast(use.node, "False")
             self.edits.replace(use.call or use.node, off if use.call else f"(lambda: {off})")
             self._native(use, "`disable_casts` is now `torch.autocast(..., enabled=False)`")
+        elif name in _DECORATORS and self._is_spent_alias(use):
+            self.edits.remove(statement_of(use.node))
         elif name.startswith("register_") and use.call and isinstance(parent(use.call), ast.Expr):
             self._register(use, use.call, name.split("_")[1])
         elif name == "float_function" and use.call and is_plain_kernel(self.flow, use.call):
@@ -90,6 +95,18 @@ class Casts:
         trial = Casts(self.flow, self.setups, self.options, self.may_define)
         trial.rewrite(use)
         return any(finding.outcome == "shim" for finding in trial.plan.findings)
+
+    def _is_spent_alias(self, use: Reference) -> bool:
+        """`cast = amp.float_function`, each of whose reads is a use that gets its own edit."""
+        above, module = parent(use.node), module_of(use.node)
+        target, *others = above.targets if isinstance(above, ast.Assign) else [None]
+        if others or not isinstance(target, ast.Name) or scope_of(target) is not module.scope:
+            return False
+        # Any other binding must be a stand-in, which goes with the import.
+        homes = [target, *getattr(parent(statement_of(target)), "handlers", ())]
+        is_alone = all(any(within(b, h) for h in homes) for b in module.scope.bindings[target.id])
+        is_listed = target.id in map(constant, find(ast.Constant, module.tree))
+        return is_alone and not (is_listed or is_reexported(self.flow, module, target.id))
 
     def _native(self, use: Reference, message: str) -> None:
         self.plan.report(codes.CAST_MIGRATED, "native", use.node, message)
