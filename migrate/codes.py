@@ -432,6 +432,15 @@ CAST_LIST_EDIT = _code(
     fixed, and it runs this operation in fp32: at least as exact, though it can take more memory.
     An edit for any other operation keeps the setup on `ampmigrate.compat`.""",
 )
+AFTER_AN_EXCEPTION = _code(
+    "AMP234",
+    "after-an-exception",
+    """A handler lets training go on after an error. A failed forward or backward pass is allowed
+    for. But if the clip or the step itself raises, `scaler.update()` is left out, and the next step
+    raises or takes its gradients for unscaled. Put `update()` under a `finally` of the step. Also,
+    a `zero_grad()` that was inside `scale_loss` now clears the gradients of earlier micro-batches,
+    which Apex had set aside.""",
+)
 SKIPPED = _code(
     "AMP290",
     "skipped",
@@ -456,7 +465,8 @@ FLAG_DECIDES_MORE = _code(
     It also decides this line, which is not about precision, such as `teacher.eval()` or a batch
     size. If you ran with Apex, nothing changes. If you ran without it, this line now acts
     differently: give it a condition of its own. The same goes for code outside the project that
-    reads a public flag, or calls a function that returns it.""",
+    reads a public flag, or calls a function that returns it. On the shim, a test for Apex becomes a
+    test for ampmigrate, so whoever took the branch for people without Apex now takes Apex's.""",
 )
 CALLERS_OUTSIDE = _code(
     "AMP257",

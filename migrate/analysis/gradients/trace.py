@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from .. import guesses
+from ..apex.setups import scaled_uses
 from ..conditions.changes import Changes
 from ..conditions.guards import Guards, conjuncts, negation
 from ..python.calls import CallSite
@@ -28,11 +29,13 @@ from ..python.syntax import (
     is_pure,
     last_name,
     local_ancestors,
+    start,
     unique,
     unparse,
     walk_local,
 )
 from .events import Act, Event, Events, Slots
+from .failures import raised_by, survives
 
 Facts = frozenset[str]
 States = set[tuple[int, Facts]]
@@ -44,6 +47,8 @@ Marks = dict[tuple[ast.stmt, bool], list[Event]]
 _MAX_CASES = 24
 _MAX_DETAILED_NODES = 4000
 _USING_GRADIENTS = frozenset({Act.READ, Act.STEP})
+_BRANCHING = ast.If | ast.Try | ast.With
+_CLEARING = frozenset({Act.ZERO, Act.MAYBE_ZERO})
 
 
 @dataclass
@@ -80,6 +85,10 @@ class _Frame:
     stack: tuple[ast.AST, ...]
     optimizers: dict[str, Slots]
     """Which optimizers this call's parameters hold."""
+    handlers: tuple[ast.ExceptHandler, ...] = ()
+    """Of each `try` around the code, here and in the callers."""
+    scaling: ast.With | None = None
+    """The `scale_loss` block that the code is in."""
     returns: States = field(default_factory=set)
     breaks: States = field(default_factory=set)
     continues: States = field(default_factory=set)
@@ -105,6 +114,7 @@ class Tracer:
         self._possible: dict[ast.AST, Event] = {}
         self._numbers: dict[object, int] = {}
         self._exits: dict[int, States] = {}
+        self._raises: dict[int, States] = {}
         self._reached: list[int] = []
         self._changes = Changes(events.passes.activity)
         self._known: dict[ast.AST, list[Event]] = {}
@@ -203,18 +213,16 @@ class Tracer:
     def _statement(self, statement: ast.stmt, states: States, frame: _Frame) -> States:
         if self._needs_a_tpu(statement):
             return set()
-        if not self._matters(statement):
+        if frame.handlers and any(survives(frame.handlers, e) for e in self._errors(statement)):
+            frame.raises.update(states)
+        if frame.scaling and not isinstance(statement, _BRANCHING | Jump | ast.Raise):
+            return self._while_scaling(statement, frame.scaling, states, frame)
+        if not (frame.scaling or self._matters(statement)):
             self._pass(statement, states)
             return self._forget(states, statement)
-        if isinstance(statement, ast.With) and (scaling := self._scaling(statement)):
-            inside = [e for s in statement.body for e in self._flattened(self._of(s))]
-            reading = (Act.READ, Act.MAYBE_READ, Act.SYNC)
-            readers = [replace(e, act=Act.READ_IN_BLOCK) for e in inside if e.act in reading]
-            for inner_statement in statement.body:
-                self._pass(inner_statement, states)
-            states = self._emit([*readers, *scaling], self._forget(states, statement), frame)
-            return self._leave(statement, states, frame)
-        for expression in header_expressions(statement):
+        if isinstance(statement, ast.With) and self._scaling(statement):
+            return self._leave(statement, self._scale_loss(statement, states, frame), frame)
+        for expression in [] if frame.scaling else header_expressions(statement):
             states = self._forget(self._expression(expression, states, frame), expression)
         if isinstance(statement, ast.If):
             taken, skipped = (self._assume(statement, truth, states) for truth in (True, False))
@@ -232,14 +240,57 @@ class Tracer:
                 ast.Continue: frame.continues,
             }
             exits[type(statement)].update(states)
-        if isinstance(statement, ast.Raise):
-            frame.raises.update(states)
         if isinstance(statement, Jump | ast.Raise):
             return set()
         if isinstance(statement, ast.With):
-            return self._leave(statement, self._block(statement.body, states, frame), frame)
+            managers = (getattr(each.context_expr, "func", each) for each in statement.items)
+            failed = states if "suppress" in map(last_name, managers) else set()
+            states = failed | self._block(statement.body, states, frame)
+            return states if frame.scaling else self._leave(statement, states, frame)
         inner = blocks(statement)
         return set().union(*(self._block(b, states, frame) for b in inner)) if inner else states
+
+    def _errors(self, statement: ast.stmt) -> Iterator[str]:
+        """What it raises on purpose, where the trace does not go in to see."""
+        is_entered = blocks(statement) and self._matters(statement)
+        for code in header_expressions(statement) if is_entered else [statement]:
+            calls = find(ast.Call, code)
+            helpers = (s.callee for call in calls for s in self.events.flow.calls.resolved(call))
+            inside = (s for each in helpers if not self.events.is_traced(each) for s in each.body)
+            yield from raised_by(code, *inside)
+
+    def _scale_loss(self, block: ast.With, states: States, frame: _Frame) -> States:
+        inside = [e for s in block.body for e in self._flattened(self._of(s))]
+        reading = (Act.READ, Act.MAYBE_READ, Act.SYNC)
+        readers = [replace(e, act=Act.READ_IN_BLOCK) for e in inside if e.act in reading]
+        for statement in block.body:
+            self._pass(statement, states)
+        states = self._emit(readers, self._forget(states, block), frame)
+        is_straight = not any(isinstance(each, _BRANCHING) for each in block.body)
+        if is_straight or not any(self._may_run_backward(each, block) for each in block.body):
+            return self._emit(self._scaling(block), states, frame)
+        return self._block(block.body, states, replace(frame, scaling=block))
+
+    def _while_scaling(
+        self, statement: ast.stmt, block: ast.With, states: States, frame: _Frame
+    ) -> States:
+        """The block's backward pass may be skipped, may fail, and may be thrown away."""
+        states, scaling = self._forget(states, statement), self._scaling(block)
+        if self._may_run_backward(statement, block):
+            done = {state for state in states if self.trace.events[state[0]] in scaling}
+            return done | self._emit(scaling, states - done, frame)
+        earlier = (s for s in find(ast.stmt, *block.body) if start(s) < start(statement))
+        if not any(self._may_run_backward(s, block) for s in earlier if not blocks(s)):
+            return states  # Apex had set the gradients aside, so there were none to clear.
+        events = self._flattened(self._of(statement))
+        return self._emit((e for e in events if e.act in _CLEARING), states, frame)
+
+    def _may_run_backward(self, statement: ast.stmt, block: ast.With) -> bool:
+        calls = (e.node for e in self._scaling(block) if isinstance(e.node, ast.Call))
+        uses = {use for call in calls for use in scaled_uses(call) or ()}
+        is_used = not uses.isdisjoint(find(ast.Name, statement))
+        passes = self.events.passes
+        return is_used or any(map(passes.is_backward, find(ast.Call, statement)))
 
     def _pass(self, code: ast.AST, states: States) -> None:
         self.passed[code].update(node for node, _ in states)
@@ -281,7 +332,7 @@ class Tracer:
         return not any(event.act in (Act.BACKWARD, Act.BARE_BACKWARD) for event in inside)
 
     def _attempt(self, attempt: ast.Try, states: States, frame: _Frame) -> States:
-        inner = replace(frame, raises=set())
+        inner = replace(frame, raises=set(), handlers=(*frame.handlers, *attempt.handlers))
         first = len(self._reached)
         completed = self._block(attempt.body, states, inner)
         midway = {(node, Facts()) for node in self._reached[first:]}
@@ -290,7 +341,8 @@ class Tracer:
         for handler in [] if attempt in self.guards.availability.guards else attempt.handlers:
             # Any statement may raise. That only matters to a handler that uses the gradients.
             acts = {e.act for s in handler.body for e in self._flattened(self._of(s))}
-            entering = states | inner.raises | (midway if acts & _USING_GRADIENTS else set())
+            entering = states | inner.raises
+            entering |= midway if frame.scaling or acts & _USING_GRADIENTS else set()
             finished |= self._block(handler.body, entering, frame)
         return self._block(attempt.finalbody, finished, frame)
 
@@ -358,13 +410,15 @@ class Tracer:
         flags = {name: constant(e) for name, e in given.items() if isinstance(constant(e), bool)}
         known = {name if on else f"not {name}" for name, on in flags.items() if self._tests[name]}
         result: States = set()
-        key = (site.call, site.callee, *held.values())
+        key = (site.call, site.callee, frame.handlers, *held.values())
         for node, facts in self._join(key, states, frame.path[-1:]):
             if node not in self._exits:
-                inner = _Frame((*frame.stack, site.call), held)
+                inner = _Frame((*frame.stack, site.call), held, frame.handlers)
                 exits = self._call(site.callee, {(node, _shared(facts) | known)}, inner)
                 local = facts - _shared(facts)
                 self._exits[node] = {(last, _shared(learnt) | local) for last, learnt in exits}
+                self._raises[node] = {(last, _shared(f) | local) for last, f in inner.raises}
+            frame.raises.update(self._raises[node])
             # A call with `fp16=False` has no path with mixed precision on, but it returns.
             result |= self._exits[node] or ({(node, facts)} if flags else set())
         return result
@@ -381,7 +435,7 @@ class Tracer:
                 continue
             acts = self.events.acts_in(event)
             acts -= {Act.READ} if Act.SYNC in acts else set()
-            order = sorted(acts, key=lambda act: (act in (Act.ZERO, Act.MAYBE_ZERO), act.value))
+            order = sorted(acts, key=lambda act: (act in _CLEARING, act.value))
             yield from (replace(event, act=act) for act in order)
 
     def _forget(self, states: States, node: ast.AST) -> States:

@@ -26,6 +26,7 @@ from ..python.syntax import (
 from .bare_backwards import BareBackwards
 from .early_readers import is_simple, sites_of, unscaled_block
 from .idle_optimizers import may_be_idle
+from .interruptions import clearings_in_block, interruptible_steps
 from .mixed_scales import check_zeroing, preset_gradients, stray_gradients
 from .possible_readers import check_handlers, sort_possible_reader
 
@@ -65,6 +66,10 @@ class Schedule:
     """Unknown code that may run on scaled gradients, with nothing trained within its reach."""
     assumed_cleared: list[Event] = field(default_factory=list)
     """Steps whose gradients are not shown to be cleared on every path."""
+    interruptible: list[Event] = field(default_factory=list)
+    """Steps in a `try` whose handler lets training go on."""
+    cleared_in_block: list[Event] = field(default_factory=list)
+    """They now clear what earlier backward passes accumulated too."""
     strays: list[tuple[Event, ast.expr]] = field(default_factory=list)
     """Backward passes, each with another optimizer's network in which it leaves gradients."""
     suspects: list[Escape] = field(default_factory=list)
@@ -123,6 +128,8 @@ class _Sorter:
             if unscaling.isdisjoint(e.node for e in self._until_applied(backward, backward.slots))
         ]
         plan.assumed_cleared = list(check_zeroing(self.order, plan.steps))
+        plan.interruptible = list(interruptible_steps(self.order, plan.steps))
+        plan.cleared_in_block = list(clearings_in_block(self.order, self.outcome))
         plan.strays = list(stray_gradients(self.order, plan.backwards))
         return plan
 

@@ -221,6 +221,18 @@ def note_assumptions(context: Context, schedule: Schedule) -> None:
             " next backward pass. Any that are not used to add up, and now vanish"
         )
         context.plan.note(codes.ASSUMED_CLEARED, step.node, message)
+    for step in schedule.interruptible[:1]:
+        message = (
+            "a handler lets training go on if this step, or a clip before it, runs out of memory."
+            " The scaler would then miss its `update()`: put that under a `finally` of the step"
+        )
+        context.plan.note(codes.AFTER_AN_EXCEPTION, step.node, message)
+    for clearing in schedule.cleared_in_block[:1]:
+        message = (
+            "inside `scale_loss` this spared the gradients accumulated by earlier backward passes;"
+            " it now clears those too"
+        )
+        context.plan.note(codes.AFTER_AN_EXCEPTION, clearing.node, message)
     for backward, network in schedule.strays[:1]:
         message = (
             f"unless `{unparse(network)}` is frozen here, this leaves gradients in it that its own"
