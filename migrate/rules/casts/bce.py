@@ -7,7 +7,7 @@ from ...analysis.forward.coverage import Coverage
 from ...analysis.python.modules import scope_of
 from ...analysis.python.syntax import unique
 from ..context import Context
-from .fp32_blocks import is_protected, protect
+from .fp32_blocks import is_protected, protect, widen_beside
 from .widening import Widener
 
 
@@ -30,7 +30,20 @@ def run_bce_in_fp32(context: Context, widener: Widener, coverage: Coverage) -> N
             if widener.precision.cannot_rule_out_half(operand):
                 widener.widen(operand)
         message = "binary cross entropy now runs in fp32 with autocast off, which refuses it"
+        if _is_never_called(context, call):
+            message = (
+                "autocast refuses binary cross entropy, and is now off for it; nothing here calls"
+                " this function, so give it fp32 operands if you do"
+            )
         context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", call, message)
+    widen_beside(context, widener, calls, may_be_bce)
+
+
+def _is_never_called(context: Context, call: ast.Call) -> bool:
+    function = scope_of(call)
+    if not isinstance(function.node, ast.FunctionDef) or function.owner_class:
+        return False
+    return not (function in context.activity or context.flow.calls.callers(function))
 
 
 def _operands(call: ast.Call) -> list[ast.expr]:

@@ -5,19 +5,22 @@ import re
 from collections.abc import Callable
 from itertools import takewhile
 
-from ...analysis.dtypes.torch_ops import LOWERED, NEVER_CAST
+from ...analysis.dtypes.torch_ops import LOSSES, LOWERED, NEVER_CAST, WIDENED_ON_CUDA
 from ...analysis.forward.indifference import is_indifferent
 from ...analysis.python.modules import place, scope_of
 from ...analysis.python.syntax import (
     block_of,
     blocks,
+    end,
     find,
     last_name,
     local_ancestors,
     statement_of,
+    unique,
     unparse,
 )
 from ..context import Context
+from .widening import Widener
 
 _CASTS_OFF = re.compile(r"autocast\(.*(?<!cache_enabled=)False|disable_casts")
 _MOST_BETWEEN = 2
@@ -27,6 +30,30 @@ def is_protected(node: ast.AST) -> bool:
     blocks_around = (above for above in local_ancestors(node) if isinstance(above, ast.With))
     managers = [unparse(item) for block in blocks_around for item in block.items]
     return any(map(_CASTS_OFF.search, managers))
+
+
+def widen_beside(
+    context: Context, widener: Widener, calls: list[ast.Call], is_alike: Callable[[ast.Call], bool]
+) -> None:
+    """Autocast no longer widens the sums and powers that share a block with the calls."""
+    whole = (call for call in calls if may_take_its_statement(context, call, is_alike))
+    for statement in unique(map(statement_of, whole)):
+        others = [node for node in find(ast.expr, statement) if node not in calls]
+        for operand in sorted((x for n in others for x in _widened_by(context, n)), key=end):
+            if widener.precision.cannot_rule_out_half(operand):
+                widener.widen(operand, is_tensor=True)
+
+
+def _widened_by(context: Context, node: ast.expr) -> list[ast.expr]:
+    callees = context.passes.callees
+    if isinstance(node, ast.BinOp):
+        is_reciprocal = isinstance(node.op, ast.Div) and isinstance(node.left, ast.Constant)
+        return [node.left] if isinstance(node.op, ast.Pow) else [node.right] * is_reciprocal
+    if not (isinstance(node, ast.Call) and last_name(node.func) in WIDENED_ON_CUDA | LOSSES):
+        return []
+    first = callees.operand_of(node) if callees.is_torch_op(node) else None
+    operands = node.args[:2] if first and last_name(node.func) in LOSSES else [first]
+    return [each for each in operands if each and not isinstance(each, ast.Starred)]
 
 
 def protect(context: Context, calls: list[ast.Call], is_alike: Callable[[ast.Call], bool]) -> None:

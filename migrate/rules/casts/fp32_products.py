@@ -25,7 +25,7 @@ from ...analysis.python.syntax import (
 )
 from ...sources.nodes import walk
 from ..context import Context
-from .fp32_blocks import is_protected, protect
+from .fp32_blocks import is_protected, protect, widen_beside
 from .masks import is_below_half
 from .op_differences import factors_of, is_changed, is_editable
 from .widening import Widener
@@ -65,16 +65,16 @@ def keep_fp32_products(context: Context, widener: Widener, coverage: Coverage) -
     protect(context, calls, calls.__contains__)
     widener.kept_in_fp32 += calls
     for call in calls:
-        # Without autocast the factors must match, and other products may now give half precision.
-        if _is_explicit(context, call) or (len(calls) < len(changed) and len(factors_of(call)) > 1):
-            peer = _fp32_peer(widener, call)
-            for factor in filter(widener.precision.cannot_rule_out_half, factors_of(call)):
-                if peer:  # right even if the peer is in half precision after all
-                    context.edits.call_method(factor, f".to({peer.id}.dtype)")
-                else:
-                    widener.widen(factor, is_tensor=True)
+        # Without autocast the factors must match, and a sum of half ones may overflow.
+        peer = _fp32_peer(widener, call)
+        for factor in filter(widener.precision.cannot_rule_out_half, factors_of(call)):
+            if peer:  # right even if the peer is in half precision after all
+                context.edits.call_method(factor, f".to({peer.id}.dtype)")
+            else:
+                widener.widen(factor, is_tensor=True)
         message = f"Apex did not cast this `{last_name(call.func)}`, so autocast is off for it"
         context.plan.report(codes.AUTOCAST_HAZARD_FIXED, "native", call, message)
+    widen_beside(context, widener, calls, calls.__contains__)
 
 
 def _fp32_peer(widener: Widener, call: ast.Call) -> ast.Name | None:
