@@ -24,6 +24,7 @@ from ..python.syntax import (
     start,
     targets_in,
     unique,
+    unparse,
     within,
 )
 from .dynamic_uses import find_unrewritable
@@ -31,6 +32,9 @@ from .names import apex_aliases, is_apex, tried_aliases
 from .references import Reference, users_of
 
 _LIBRARY_PROBES = re.compile(r"find_spec|find_loader|(package|module)_(available|installed|exists)")
+_SETS_PATHS = re.compile(
+    r"sys\.path\.(append|insert)|os\.getcwd|os\.path\.(join|dirname|abspath|realpath|expanduser)"
+)
 _IMPORT_ERRORS = frozenset({"ImportError", "ModuleNotFoundError"})
 _LOGGING = frozenset({"print", "debug", "info", "warn", "warning", "error", "exit", "print_exc"})
 
@@ -56,9 +60,11 @@ class Availability:
     def _only_guards_apex(self, attempt: ast.Try) -> bool:
         statements = find(ast.stmt, *attempt.body)
         imports = [s for s in statements if isinstance(s, ast.Import | ast.ImportFrom)]
-        if not tried_aliases(attempt) or any(len(apex_aliases(s)) < len(s.names) for s in imports):
+        others = {a.name for s in imports for a in s.names if a not in apex_aliases(s)}
+        if not tried_aliases(attempt) or others - {"os", "sys"}:
             return False
         calls = [c for c in find(ast.Call, *attempt.body) if last_name(c.func) not in _LOGGING]
+        calls = [call for call in calls if not self._only_sets_paths(call)]
         origins = [self.flow.externals(call.func) for call in calls]
         caught = {name.id for h in attempt.handlers if h.type for name in find(ast.Name, h.type)}
         if not (caught and caught <= _IMPORT_ERRORS and all(h.type for h in attempt.handlers)):
@@ -73,6 +79,20 @@ class Availability:
             for call, names in zip(calls, origins, strict=True)
         )
         return not (may_fail and has_fallback(attempt))
+
+    def _only_sets_paths(self, call: ast.Call) -> bool:
+        names = self.flow.externals(call.func)
+        return bool(names) and all(map(_SETS_PATHS.fullmatch, names))
+
+    def paths_to_apex(self, guard: ast.Try) -> list[ast.Expr]:
+        """Such as `sys.path.append("./apex")`, for a checkout of Apex that was not installed."""
+        return [
+            statement
+            for statement in guard.body
+            if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call)
+            if dotted(call.func) in ("sys.path.append", "sys.path.insert") and call.args
+            if re.search(r"""['"/]apex/?['"]\)*$""", unparse(call.args[-1]))
+        ]
 
     def _may_import(self, call: ast.Call) -> bool:
         scopes = [site.callee for site in self.flow.calls.resolved(call)]

@@ -130,6 +130,29 @@ def reads_of_outcome(flow: Flow, attempt: ast.Try) -> list[ast.expr]:
     return found
 
 
+def names_given_to(answer: ast.AST) -> list[str]:
+    """The variable, function, property or parameter that holds its truth, alone or with others."""
+    above = parent(answer)
+    is_converted = isinstance(above, ast.Call) and last_name(above.func) == "bool"
+    if above and (is_converted or isinstance(above, ast.BoolOp | ast.UnaryOp | ast.Compare)):
+        return names_given_to(above)
+    if isinstance(above, ast.Assign | ast.AnnAssign) and above.value is answer:
+        return list(filter(None, map(last_name, targets_in(above))))
+    if isinstance(above, ast.keyword) and above.arg:
+        return [above.arg]
+    return [scope_of(above).name] if isinstance(above, ast.Return) else []
+
+
+def chooses_other_code(test: ast.expr) -> bool:
+    """Whether there is code that works on both sides of it."""
+    branch = parent(test)
+    if not isinstance(branch, ast.If):
+        return isinstance(branch, ast.IfExp) and not is_message(statement_of(branch))
+    rest = block_of(branch)[block_of(branch).index(branch) + 1 :]
+    arms = (branch.body, branch.orelse or (rest if isinstance(branch.body[-1], Jump) else []))
+    return all(not all(map(is_message, arm)) and not ends_the_program(arm) for arm in arms)
+
+
 def only_admits_apex(flow: Flow, read: ast.expr) -> bool:
     """The flag is handed on as it is, demanded, or tested for code that names Apex."""
     statement = statement_of(read)

@@ -222,7 +222,7 @@ class _Input:
         if isinstance(statement, ast.FunctionDef):
             return statement.name in self.apex.questions and statement.name not in self._new_words
         if not isinstance(statement, ast.Assign):
-            return _prints_about_apex(statement)
+            return _prints_about_apex(statement) or _puts_apex_on_the_path(statement)
         targets = set(words_in(*statement.targets))
         if isinstance(statement.value, ast.Constant) and targets <= self.apex.questions:
             return True
@@ -239,6 +239,11 @@ def _prints_about_apex(statement: ast.stmt) -> bool:
         return False
     is_shown = not words_of(call.func).isdisjoint({"print", "debug", "info", "warn", "warning"})
     return is_shown and "apex" in str(call.args[0].value).lower()
+
+
+def _puts_apex_on_the_path(statement: ast.stmt) -> bool:
+    is_path = isinstance(statement, ast.Expr) and {"sys", "path"} <= set(words_in(statement))
+    return is_path and "apex" in ast.unparse(statement)
 
 
 def _tests_in(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:

@@ -6,8 +6,10 @@ from ... import codes
 from ...analysis.apex.availability import Availability, has_fallback
 from ...analysis.apex.flags import (
     beyond_precision,
+    chooses_other_code,
     imports_behind,
     is_asserted,
+    names_given_to,
     probes,
     public_getters,
     reads_of_outcome,
@@ -43,6 +45,10 @@ _NO_LONGER_TAKEN = (
     "it will not run once ampmigrate is installed, so check that the code for Apex does the same"
     " work, also with mixed precision off"
 )
+_NOW_THE_OTHER_BRANCH = (
+    "this told whether Apex was installed, and ampmigrate now counts as Apex, so whoever ran"
+    " without it now takes Apex's branch; check that this does the work of the other"
+)
 
 
 class Scaffolding:
@@ -57,9 +63,11 @@ class Scaffolding:
         self.tests: list[ast.expr] = []
         self.kept_probes: list[ast.Call] = []
         self.public_tests: list[ast.Try] = []
+        self.amp_is_on_shim = False
 
     def keep_the_shim_optional(self, modules: list[Module], on_shim: list[Reference]) -> None:
         """Where a probe guards an import that moves to the shim, all probes will look for that."""
+        self.amp_is_on_shim = any(use.is_amp for use in on_shim)
         found = probes(self.availability)
         guarded = [a for a in imports_behind(found, modules) if self.imports.users(a, on_shim)]
         calls = [
@@ -137,6 +145,8 @@ class Scaffolding:
         guards = [g for g in self.availability.guards if moved.issuperset(tried_aliases(g))]
         for guard in guards:
             self.edits.keep_only(guard, guard.body, guard.orelse, guard.finalbody)
+            for statement in [] if remaining else self.availability.paths_to_apex(guard):
+                self.edits.remove(statement)
             for handler in self.branches.working_handlers(guard):
                 self._note(handler, _REMOVED)
         questions: list[ast.expr] = [r.node for r in references if _has_moved(r, moved)]
@@ -160,8 +170,17 @@ class Scaffolding:
         kept = [p for p in self.kept_probes if not any(within(p, test) for test in self.tests)]
         for probe in kept:
             self._look_for_the_shim(probe)
-        self._note_branches_behind_the_shim([*kept])
+        self._note_branches_behind_the_shim([*kept, *self._unanswered(references, asked)])
         self._note_what_else_flags_decide(references, [*questions, *kept])
+
+    def _unanswered(self, references: list[Reference], asked: list[ast.expr]) -> list[ast.expr]:
+        """Tests that stay and now choose the shim: of `amp` itself, or of a probe's answer."""
+        if not self.amp_is_on_shim:
+            return []
+        optional = self.imports.optional
+        reads = [r.node for r in references if optional and not r.call and _has_moved(r, optional)]
+        reads += self._with_carriers(asked)
+        return [read for read in reads if tested_by(read) not in (None, *self.tests)]
 
     def _answers_probes(self, probe: ast.expr, asked: list[ast.expr]) -> bool:
         """It is the result of a function whose every use is answered, so it can stay true."""
@@ -215,12 +234,25 @@ class Scaffolding:
 
     def _note_branches_behind_the_shim(self, reads: list[ast.expr]) -> None:
         """A flag or a probe that now tells of the shim is true without Apex too."""
-        for test in filter(None, map(tested_by, reads)):
+        for read in self._with_carriers(reads):
+            test = tested_by(read) or read
             branch, answer = parent(test), self.availability.simplify(test)
-            if not (isinstance(branch, ast.If) and isinstance(answer, bool)):
-                continue
-            if self.branches.has_no_counterpart(branch, answer):
+            if (
+                isinstance(branch, ast.If)
+                and isinstance(answer, bool)
+                and self.branches.has_no_counterpart(branch, answer)
+            ):
                 self._note(branch.orelse[0] if answer else branch, _NO_LONGER_TAKEN)
+            elif chooses_other_code(test):
+                self.imports.plan.note(codes.FLAG_DECIDES_MORE, read, _NOW_THE_OTHER_BRANCH)
+
+    def _with_carriers(self, reads: list[ast.expr]) -> list[ast.expr]:
+        """And the reads of each variable, function or property that hands their answer on."""
+        found = list(reads)
+        for read in found:
+            later = self._reads_by_name(names_given_to(read))
+            found += [each for each in unique(later) if each not in found]
+        return found
 
     def _flag_reads(self, guard: ast.Try) -> list[ast.expr]:
         return list(filter(self.availability.flag, reads_of_outcome(self.imports.flow, guard)))
