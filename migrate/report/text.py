@@ -11,7 +11,7 @@ from .. import codes
 from ..results import Finding, Result
 from .context import Context
 from .display import clipped, count, display_path, neutralise
-from .totals import adds_compat, setups_by_outcome
+from .totals import adds_compat, setups_by_outcome, torch_needed
 
 _COLOURS = {"native": "green", "shim": "yellow", "manual": "red", "note": "cyan"}
 _EXCERPT_WIDTH = 160
@@ -101,6 +101,8 @@ def _summary(result: Result, cwd: Path, written: bool) -> Iterator[str]:
     changed = f"{count(len(result.changes), 'file')} {'changed' if written else 'would change'}."
     yield click.style(f"{setups_by_outcome(result)}. {changed}", bold=True)
 
+    if version := torch_needed(result):
+        yield f"The rewritten code needs torch {version} or later."
     if adds_compat(result):
         yield (
             "The rewritten code imports ampmigrate.compat: "

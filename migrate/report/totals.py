@@ -26,3 +26,12 @@ def adds_compat(result: Result) -> bool:
         COMPAT_IMPORT.search(change.text) and not COMPAT_IMPORT.search(change.source.text)
         for change in result.changes
     )
+
+
+def torch_needed(result: Result) -> str | None:
+    def is_added(text: str) -> bool:
+        return any(each.text.count(text) > each.source.text.count(text) for each in result.changes)
+
+    if is_added("torch.library.register_autocast"):
+        return "2.7"
+    return "2.4" if any(map(is_added, ("torch.amp.", "torch.autocast", "ampmigrate"))) else None

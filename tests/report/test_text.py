@@ -31,6 +31,7 @@ def test_findings_then_a_summary():
         "",
         "Rewrote b.py",
         "2 setups: 1 native, 1 manual. 1 file changed.",
+        "The rewritten code needs torch 2.4 or later.",
         "The rewritten code imports ampmigrate.compat: "
         "add ampmigrate to your project's dependencies.",
         "1 finding left to do by hand. For details on a code: ampmigrate explain AMP901",

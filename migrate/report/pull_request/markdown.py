@@ -9,7 +9,7 @@ from ... import codes
 from ...results import Finding, Result, SetupResult
 from ..context import Context
 from ..display import clipped, count, listing
-from ..totals import adds_compat, is_edit, setups_by_outcome
+from ..totals import adds_compat, is_edit, setups_by_outcome, torch_needed
 from .fitting import Entry, Rank, Section, fit
 from .markup import code, prose
 from .narration import Narrator
@@ -72,7 +72,7 @@ def _overview(result: Result, context: Context) -> Iterator[str]:
 def _facts(result: Result, context: Context) -> Iterator[str]:
     if manual := sum(finding.outcome == "manual" for finding in result.findings):
         yield f"**{count(manual, 'finding')} left to do by hand.** Keep Apex installed until then."
-    if torch := _torch_needed(result):
+    if torch := torch_needed(result):
         yield f"The code now needs torch {torch} or later."
     if adds_compat(result):
         yield "It imports `ampmigrate.compat`: **add ampmigrate to the dependencies.**"
@@ -84,15 +84,6 @@ def _facts(result: Result, context: Context) -> Iterator[str]:
     if result.ignored:
         hidden = listing(sorted({finding.code for finding in result.ignored}))
         yield f"`select` or `ignore` hides {count(len(result.ignored), 'finding')}: {hidden}."
-
-
-def _torch_needed(result: Result) -> str | None:
-    def is_added(text: str) -> bool:
-        return any(each.text.count(text) > each.source.text.count(text) for each in result.changes)
-
-    if is_added("torch.library.register_autocast"):
-        return "2.7"
-    return "2.4" if any(map(is_added, ("torch.amp.", "torch.autocast", "ampmigrate"))) else None
 
 
 def _setup(
