@@ -392,7 +392,8 @@ INPUTS_NOT_COPIED = _code(
     dicts. It now gets the inputs themselves. So a change to one in place reaches the caller: if
     the caller uses that input again, begin `forward` with `x = x.clone()` or `batch = dict(batch)`.
     Inputs and weights now stay in fp32 while layers give half precision, so a check that expects
-    one dtype throughout raises: remove it.""",
+    one dtype throughout raises: remove it. A tensor that was cast by `.half()` to match the
+    weights no longer equals them.""",
 )
 OWN_AUTOCAST = _code(
     "AMP229",
@@ -474,7 +475,8 @@ CALLERS_OUTSIDE = _code(
     """An installable package called `scale_loss`, and the scripts that use it called
     `amp.initialize`. Those in the project were rewritten with it. A script elsewhere that still
     starts Apex now fails, or trains without loss scaling: change it as the project's own scripts
-    were changed, and tell the package's users.""",
+    were changed, and tell the package's users. The same holds for a file that no `initialize` in
+    the project leads to, if a library starts Apex for it.""",
 )
 SWITCHED_OFF = _code(
     "AMP256",

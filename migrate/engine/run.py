@@ -23,9 +23,9 @@ from ..analysis.python.modules import Module
 from ..analysis.upgrade.table import table
 from ..checks.output import faults_in
 from ..checks.output.remains import apex_imports_left, calls_without_import, unreported_apex
+from ..checks.setup.outside_callers import outside_callers_findings
 from ..checks.setup.unreadable import reading_findings
 from ..checks.setup.wholeness import (
-    outside_callers_findings,
     set_apart_findings,
     unrewritable_findings,
 )

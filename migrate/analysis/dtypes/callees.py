@@ -181,6 +181,10 @@ class Callees:
         names = self.flow.externals(call.func)
         if not (names or is_class or self.flow.calls.resolved(call)):
             return [] if receiver(call, "train", "eval") else None
+        owners = self.flow.values(receiver(call) or call) if names else ()
+        kinds = (x.node for x in owners if isinstance(x, v.Class))
+        if not all(self.flow.classes.method(kind, last_name(call.func)) for kind in kinds):
+            return None  # A class of the project's inherits this `from_pretrained`.
         return [name for name in names if not name.endswith(_WRAPPERS)]
 
     def _is_given(self, node: ast.AST) -> bool:

@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Iterator
-from itertools import takewhile
 from pathlib import Path
 
 from ... import codes
@@ -161,27 +160,6 @@ def unrewritable_findings(unrewritable: list[Unrewritable]) -> Iterator[Finding]
                 " `import` statement and run the command again"
             )
             yield finding(codes.APEX_BY_NAME, "manual", found.node, message)
-
-
-def outside_callers_findings(setup: Setup, outcome: Outcome) -> Iterator[Finding]:
-    """For an installable package that calls `scale_loss`, and leaves `initialize` to its users."""
-    project = setup.flow.project
-
-    def package_of(node: ast.AST) -> Path | None:
-        folders = module_of(node).path.parents
-        packages = takewhile(lambda folder: folder / "__init__.py" in project.tree, folders)
-        return next(reversed(list(packages)), None)
-
-    started = {None, *(package_of(each.call) for each in setup.initializes)}
-    offered = (c for c in setup.calls(SCALE_LOSS) if project.is_offered(module_of(c).path))
-    call = next((each for each in offered if package_of(each) not in started), None)
-    if call and setup.initializes and outcome != "manual":
-        remedy = "import `amp` from `ampmigrate.compat`" if outcome == "shim" else "change too"
-        message = (
-            "this package can be installed, and its users call `amp.initialize` for this"
-            f" `scale_loss`; any such script outside the project must {remedy}"
-        )
-        yield finding(codes.CALLERS_OUTSIDE, "note", call, message)
 
 
 def set_apart_findings(

@@ -26,7 +26,7 @@ from ..casts.own_blocks import note_questions_about_autocast, serve_own_blocks
 from ..casts.promotions import restore_promotions
 from ..casts.strict_writes import match_strict_writes
 from ..casts.torchscript import note_scripted_products
-from ..casts.uncast_inputs import note_uncast_inputs
+from ..casts.uncast_inputs import note_half_copies, note_uncast_inputs
 from ..casts.widening import Widener
 from ..context import Context
 from ..plan import Obstacle
@@ -85,6 +85,8 @@ def plan_autocast(context: Context, schedule: Schedule | None, home: Home | None
     note_other_levels(context, coverage, demand)
     note_outside_networks(context, coverage)
     note_questions_about_autocast(context, coverage)
+    if may_halve:
+        note_half_copies(context)
     if halves_weights:
         keep_explicit_fp32(context, widener.precision, coverage)
         note_uncast_inputs(context, widener.precision)

@@ -124,7 +124,11 @@ def is_stored_tensor(context: Context, value: ast.expr) -> bool:
 
 
 def _is_tensor(context: Context, precision: Precision, value: ast.expr) -> bool:
-    is_half = precision.may_be_half(value) and not _may_be_a_number(context, value)
+    # Whatever a `forward` is given may be half, which does not make `pad_index` a tensor.
+    made = sole_value(value)
+    is_masked = isinstance(made, ast.Subscript) and may_be_a_tensor_index(made.slice)
+    computed = [made] if is_masked else find(ast.Call, made)
+    is_half = any(map(precision.may_be_half, computed)) and not _may_be_a_number(context, value)
     return is_stored_tensor(context, value) or is_half or context.tensors.is_tensor(value)
 
 

@@ -7,8 +7,9 @@ from ... import codes
 from ...analysis.dtypes.precision import Precision
 from ...analysis.forward.input_writes import first_write
 from ...analysis.python import values as v
-from ...analysis.python.modules import Module
-from ...analysis.python.syntax import last_name, parent, statement_of, unique, within
+from ...analysis.python.flow import is_self
+from ...analysis.python.modules import Module, module_of
+from ...analysis.python.syntax import call_of, last_name, parent, statement_of, unique, within
 from ..context import Context
 
 
@@ -28,6 +29,26 @@ def note_uncast_inputs(context: Context, precision: Precision) -> None:
             if is_run and _expects_half(precision, check):
                 message = "at O2 and O3 all was in half precision here, so this check may now raise"
                 context.plan.note(codes.INPUTS_NOT_COPIED, check, message)
+
+
+def note_half_copies(context: Context) -> None:
+    """Also where the level is only chosen at run time: the cast shows that O2 was meant."""
+    kinds = unique(x.node for x in context.passes.models if isinstance(x, v.Instance))
+    for cast in (
+        cast for module in unique(map(module_of, kinds)) for cast in _kept_in_half(module)
+    ):
+        if any(within(cast, each) for k in kinds for each in context.flow.classes.lineage(k)):
+            message = "at O2 and O3 the weights were half too; they now stay in fp32, unlike this"
+            context.plan.note(codes.INPUTS_NOT_COPIED, cast, message)
+
+
+def _kept_in_half(module: Module) -> Iterator[ast.Call]:
+    """`self.table = table.half()`, which was there to match the weights."""
+    for cast in filter(None, map(call_of, module.attributes.get("half", ()))):
+        statement = parent(cast)
+        targets = statement.targets if isinstance(statement, ast.Assign) else []
+        if any(isinstance(each, ast.Attribute) and is_self(each.value) for each in targets):
+            yield cast
 
 
 def _dtype_checks(module: Module) -> Iterator[ast.Compare]:

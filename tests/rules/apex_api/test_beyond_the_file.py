@@ -154,3 +154,11 @@ def test_a_question_that_is_now_about_the_shim_is_not_answered_again():
 
     assert "if not is_apex_available():" in text
     assert migrated({"a.py": text}).texts["a.py"] == text
+
+
+@pytest.mark.parametrize("imports", ["", "import saving"])
+def test_a_file_that_no_initialize_leads_to(imports):
+    saving = "from apex import amp\n\ndef resume(saved):\n    amp.load_state_dict(saved['amp'])\n"
+    files = {"train.py": imports + START, "kit/loop.py": LOOP, "saving.py": saving}
+
+    assert (("AMP257", "note") in migrated(files).findings) == (not imports)

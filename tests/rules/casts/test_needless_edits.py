@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.before_and_after import Trial
+from tests.support.migrating import migrated
 from tests.support.projects import rewrite, write_files
 from tests.support.running import run_program
 
@@ -130,3 +131,31 @@ def test_an_annotation_does_not_send_a_class_to_the_shim(tmp_path, parameter, ne
     text = (tmp_path / "wrap.py").read_text()
     assert ("ampmigrate.compat" in text) == needs_shim
     assert "apex" not in text
+
+
+TAGGING = """
+import sys
+import torch
+from apex import amp
+from transformers import BertForTokenClassification, BertPreTrainedModel
+
+class Tagger(BertPreTrainedModel):
+    def forward(self, x):
+        scores = self.bert(x)[0]
+        return scores, scores.argmax(-1)
+
+KINDS = {{"plain": BertForTokenClassification, {more}}}
+model = amp.initialize(KINDS[sys.argv[1]].from_pretrained("saved"))
+with torch.no_grad():
+    outputs = model(torch.load("batch"))
+    scores, tags = outputs
+    print(tags.detach().cpu().numpy().sum())
+"""
+
+
+@pytest.mark.parametrize(("more", "is_floating"), [("", True), ("'ours': Tagger", False)])
+def test_a_class_that_inherits_its_loader_may_return_integers(more, is_floating):
+    text = migrated({"tag.py": TAGGING.format(more=more)}).texts["tag.py"]
+
+    casts = [line for line in text.splitlines() if "float()" in line and "dtype" not in line]
+    assert any("tags" in line for line in casts) == is_floating
