@@ -19,6 +19,7 @@ from ..python.syntax import (
     last_name,
     parameters,
     parent,
+    receiver,
     statement_of,
     targets_in,
     unique,
@@ -150,7 +151,14 @@ def chooses_other_code(test: ast.expr) -> bool:
         return isinstance(branch, ast.IfExp) and not is_message(statement_of(branch))
     rest = block_of(branch)[block_of(branch).index(branch) + 1 :]
     arms = (branch.body, branch.orelse or (rest if isinstance(branch.body[-1], Jump) else []))
+    if any(len(arm) == 1 and _is_plain_backward(arm[0]) for arm in arms):
+        return False  # That is about precision alone.
     return all(not all(map(is_message, arm)) and not ends_the_program(arm) for arm in arms)
+
+
+def _is_plain_backward(statement: ast.stmt) -> bool:
+    loss = receiver(statement.value, "backward") if isinstance(statement, ast.Expr) else None
+    return isinstance(loss, ast.Name | ast.Attribute)
 
 
 def only_admits_apex(flow: Flow, read: ast.expr) -> bool:
