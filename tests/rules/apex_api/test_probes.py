@@ -88,6 +88,7 @@ TESTS = {
 @pytest.mark.parametrize("test", TESTS)
 def test_a_choice_that_now_falls_on_the_shim_is_reported(tmp_path, test):
     text = TESTS[test] + TRAINING.format(test=test, options=", delay_overflow_check=False")
+    text = text.replace("loss.backward()", "loss.backward()\n        model.bias.grad = None")
     write_files(tmp_path, {"train.py": text})
     assert "float16" not in run_program(tmp_path, emulate_cuda=True)
     report = rewrite(tmp_path)
