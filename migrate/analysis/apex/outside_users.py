@@ -17,10 +17,11 @@ _TIMMS_SCALER = re.compile(r"timm\.utils\.(cuda\.)?(Apex|Native)Scaler")
 def outside_users(setup: Setup) -> list[ast.Call]:
     """Where its program builds one."""
     scopes = setup.activity.scopes if setup.own_optimizers else []
+    naming = {m for m in {scope.module for scope in scopes} if "apex" in m.source.text.lower()}
     return [
         call
         for scope in scopes
-        if "apex" in scope.module.source.text.lower()
+        if scope.module in naming
         for call in scope.calls
         if any(map(_is_named_after_apex, setup.flow.externals(call.func)))
     ]

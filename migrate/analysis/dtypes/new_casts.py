@@ -3,6 +3,7 @@
 import ast
 
 from ..python.bindings import assigned_value, reaching
+from ..python.memo import Worklist
 from ..python.syntax import last_name
 from .callees import Callees
 from .torch_ops import KEEPS_THE_TENSOR, LOWERED_ONLY_BY_AUTOCAST, WIDENED_ON_CUDA
@@ -11,7 +12,7 @@ _NEWLY_CAST = LOWERED_ONLY_BY_AUTOCAST | {"softmax", "log_softmax", "logsumexp",
 
 
 def follows_a_new_cast(callees: Callees, value: ast.expr) -> bool:
-    flow, pending = callees.flow, [value]
+    flow, pending = callees.flow, Worklist([value])
     for node in pending:
         found: list[ast.expr | None] = []
         if isinstance(node, ast.Name):
@@ -32,5 +33,5 @@ def follows_a_new_cast(callees: Callees, value: ast.expr) -> bool:
                 return True
             is_kept = name in KEEPS_THE_TENSOR - WIDENED_ON_CUDA
             found += [callees.operand_of(node)] if is_kept else []
-        pending += [each for each in found if each and each not in pending]
+        pending.add(filter(None, found))
     return False

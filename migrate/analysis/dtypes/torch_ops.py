@@ -19,6 +19,8 @@ LOSSES = _names(
     poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss"""
 )
 
+HALF_MAX = 65504
+
 WIDENED_ON_CUDA = _names(
     """acos asin cosh sinh tan erfinv exp expm1 log log2 log10 log1p reciprocal rsqrt pow sum
     cumsum cumprod prod norm dist renorm softmax softmin log_softmax softplus layer_norm

@@ -33,6 +33,7 @@ class Blocks:
         self.context = context
         self.switches = switches
         self.demand = demand
+        self.is_trained_by_a_library = bool(outside_users(context.setup))
 
     def write(self, placement: Placement) -> None:
         for node in placement.left_in_fp32:
@@ -73,7 +74,7 @@ class Blocks:
         self.context.plan.regions.update(dict.fromkeys(nodes, spell.autocast(nodes[0], enabled)))
         named = enabled and switches.names.name(enabled, joined or statement_of(nodes[0]))
         autocast = spell.autocast(nodes[0], named)
-        trains = any(map(switches.computes_loss, nodes)) or outside_users(self.context.setup)
+        trains = any(map(switches.computes_loss, nodes)) or self.is_trained_by_a_library
         if any(Effect.WRITES_WEIGHTS in self.demand.effects(node) for node in nodes) or (
             trains and mixes_grad_modes(self.context, nodes)
         ):

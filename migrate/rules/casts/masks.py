@@ -6,6 +6,7 @@ from ... import codes
 from ...analysis.dtypes.new_casts import follows_a_new_cast
 from ...analysis.dtypes.precision import Precision
 from ...analysis.dtypes.torch_ops import (
+    HALF_MAX,
     LOWERED_ONLY_BY_AUTOCAST,
 )
 from ...analysis.python.bindings import assigned_value, reaching, sole_value
@@ -26,8 +27,6 @@ from ...analysis.python.syntax import (
 from ..context import Context
 from .op_differences import is_editable
 
-_HALF_MAX = 65504
-
 
 def limit_masks(context: Context, precision: Precision) -> None:
     program = context.program
@@ -42,7 +41,7 @@ def is_below_half(fill: ast.expr) -> bool:
     """`-1e9`, which half precision cannot hold."""
     is_negative = isinstance(fill, ast.UnaryOp) and isinstance(fill.op, ast.USub)
     number = constant(fill.operand) if isinstance(fill, ast.UnaryOp) else None
-    return is_negative and isinstance(number, int | float) and _HALF_MAX < number < float("inf")
+    return is_negative and isinstance(number, int | float) and HALF_MAX < number < float("inf")
 
 
 def _limit_literals(context: Context, module: Module) -> None:

@@ -3,7 +3,7 @@
 import ast
 
 from ... import codes
-from ...analysis.dtypes.torch_ops import LOWERED, SHAPING
+from ...analysis.dtypes.torch_ops import HALF_MAX, LOWERED, SHAPING
 from ...analysis.forward.coverage import Coverage
 from ...analysis.project.skipping import is_skipped
 from ...analysis.python.bindings import as_read, sole_value
@@ -13,9 +13,8 @@ from .op_differences import is_changed, is_editable
 from .strict_writes import is_stored_tensor
 from .widening import Widener
 
-_LARGEST_HALF = 65504
 _PROMOTED = (ast.Add, ast.Sub, ast.Mult, ast.Div)
-_KEEPS_THE_DTYPE = SHAPING - {"to", "type", "type_as"}
+_KEEPS_THE_DTYPE = SHAPING - {"to"}
 _WORTH_PARSING = r"[-+*/]= ?.*(self\.|\de\+?\d)|\*\*=|/ ?\(?[\w.]+\.sum\(\w*\)"
 
 
@@ -75,7 +74,7 @@ def _widen_updated(
 def _is_fp32(widener: Widener, value: ast.expr) -> bool:
     context, made = widener.context, sole_value(value)
     numbers = (constant(each) for each in find(ast.Constant, made))
-    is_large = any(isinstance(n, int | float) and abs(n) > _LARGEST_HALF for n in numbers)
+    is_large = any(isinstance(n, int | float) and abs(n) > HALF_MAX for n in numbers)
     if is_large and isinstance(made, ast.BinOp) and isinstance(made.op, ast.Mult):
         return True  # a mask, which would be infinite in half precision
     is_tensor = context.tensors.is_floating(value)

@@ -14,7 +14,7 @@ from ..context import Context
 
 
 def note_uncast_inputs(context: Context, precision: Precision) -> None:
-    kinds = unique(x.node for x in context.passes.models if isinstance(x, v.Instance))
+    kinds = _model_classes(context)
     for forward in unique(filter(None, (context.flow.classes.method(k, "forward") for k in kinds))):
         for given in (p for p in forward.parameters if p is not forward.self_parameter):
             if write := first_write(context.tensors, given):
@@ -33,13 +33,17 @@ def note_uncast_inputs(context: Context, precision: Precision) -> None:
 
 def note_half_copies(context: Context) -> None:
     """Also where the level is only chosen at run time: the cast shows that O2 was meant."""
-    kinds = unique(x.node for x in context.passes.models if isinstance(x, v.Instance))
+    kinds = _model_classes(context)
     for cast in (
         cast for module in unique(map(module_of, kinds)) for cast in _kept_in_half(module)
     ):
         if any(within(cast, each) for k in kinds for each in context.flow.classes.lineage(k)):
             message = "at O2 and O3 the weights were half too; they now stay in fp32, unlike this"
             context.plan.note(codes.INPUTS_NOT_COPIED, cast, message)
+
+
+def _model_classes(context: Context) -> list[ast.ClassDef]:
+    return unique(x.node for x in context.passes.models if isinstance(x, v.Instance))
 
 
 def _kept_in_half(module: Module) -> Iterator[ast.Call]:
